@@ -1,0 +1,95 @@
+// What the bindings and the kernels share. Callers validate: nothing here checks a bound.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <memory>
+#include <vector>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace gk {
+
+using Index = std::int64_t;
+
+enum class Type : int { f32, bf16, f16, f64 };
+
+// A strided matrix, with strides in elements. A null `data` stands for "not given".
+struct Matrix {
+  void* data = nullptr;
+  Type type = Type::f32;
+  Index rows = 0, cols = 0, row_stride = 0, col_stride = 0;
+};
+
+// One pass over `wide` that does either or both of, for each document i:
+//   out[i] = root * (thin[i].T @ wide[i])      projected[i] += wide[i] @ weight.T
+// `out` is document 0's matrix and `doc_stride` leads to the next.
+// `root`, `out`, `weight` and `projected` are float32 with contiguous rows.
+struct Sweep {
+  Matrix wide, thin, root, out;
+  Index doc_stride = 0;
+  Matrix weight, projected;
+};
+
+// Consecutive ranges of tokens (documents) or of members (subsets): `count` + 1 bounds.
+struct Ranges {
+  const Index* bounds;
+  Index count;
+};
+
+// The ridge systems of several subsets. `members` indexes rows and columns of `gram`; when it
+// is null, `gram` is a stack of square blocks. `x` is (lambdas, all members), in float64.
+struct Ridge {
+  Matrix gram;
+  const Index* members;
+  Ranges subsets;
+  Matrix x;
+};
+
+struct Kernels {
+  void (*sweep)(const std::vector<Sweep>& sweeps, Ranges docs, int threads);
+  void (*dot)(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, int threads);
+  void (*finish)(Matrix sums, Matrix out, bool lower, int threads);
+  void (*ridge_solve)(Ridge ridge, const double* lambda0, double eps, bool* unsafe, int threads);
+  void (*ridge_scores)(Ridge ridge, float* out, int threads);
+};
+
+extern const Kernels baseline_kernels;
+#ifdef __x86_64__
+extern const Kernels avx2_kernels, avx512_kernels;
+#endif
+
+inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+inline int thread_id() {
+#ifdef _OPENMP
+  return omp_get_thread_num();
+#else
+  return 0;
+#endif
+}
+
+// Uninitialised, cache-line-aligned room for each thread. It is allocated before a parallel
+// region, where running out of memory can still become a Python exception.
+template <class T>
+class Scratch {
+ public:
+  Scratch(Index size, int threads)
+      : size_(ceil_div(size, 64) * 64), data_(new T[size_ * threads + 64]) {}
+
+  T* mine() const {
+    const auto aligned = (reinterpret_cast<std::uintptr_t>(data_.get()) + 63) / 64 * 64;
+    return reinterpret_cast<T*>(aligned) + size_ * thread_id();
+  }
+
+ private:
+  Index size_;
+  std::unique_ptr<T[]> data_;
+};
+
+}  // namespace gk

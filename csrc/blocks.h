@@ -1,0 +1,110 @@
+// Cache-sized float32 views of strided matrices of any type.
+
+template <class T>
+struct Block {
+  T* data;
+  Index rows, cols, stride;
+
+  T* row(Index i) const { return data + i * stride; }
+};
+using Floats = Block<const float>;
+
+template <class T>
+Block<T> block_of(const Matrix& m) {
+  return {static_cast<T*>(m.data), m.rows, m.cols, m.row_stride};
+}
+
+inline Index size_of(Type type) { return type == Type::f64 ? 8 : type == Type::f32 ? 4 : 2; }
+
+// Up to `rows` by `cols` entries of `m`, from (row, col).
+inline Matrix slice(Matrix m, Index row, Index rows, Index col, Index cols) {
+  const Index offset = row * m.row_stride + col * m.col_stride;
+  if (m.data) m.data = static_cast<char*>(m.data) + offset * size_of(m.type);
+  m.rows = std::min(rows, m.rows - row);
+  m.cols = std::min(cols, m.cols - col);
+  return m;
+}
+
+template <class To, class From>
+To bits_as(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+struct BFloat16 {
+  std::uint16_t bits;
+};
+struct Float16 {
+  std::uint16_t bits;
+};
+
+inline float widen(float value) { return value; }
+inline float widen(BFloat16 value) { return bits_as<float>(std::uint32_t{value.bits} << 16); }
+
+// Free of branches, so that it vectorises, and of subnormal floats, which are slow or flushed.
+inline float widen(Float16 value) {
+  const std::uint32_t bits = value.bits, exponent = bits & 0x7c00;
+  const std::uint32_t special = -std::uint32_t{exponent == 0x7c00};
+  const std::uint32_t subnormal = -std::uint32_t{exponent == 0};
+  const std::uint32_t bias = (112u << 23) + (special & 112u << 23) + (subnormal & 1u << 23);
+  const float size =
+      bits_as<float>(((bits & 0x7fff) << 13) + bias) - bits_as<float>(subnormal & 113u << 23);
+  return bits_as<float>(bits_as<std::uint32_t>(size) | (bits & 0x8000) << 16);
+}
+
+// Rows an odd number of cache lines apart spread over all the sets of a cache.
+constexpr Index padded(Index cols) { return ((cols + 15) / 16 | 1) * 16; }
+
+template <class T>
+void copy_rows(const Matrix& m, const float* scale, Block<float> to) {
+  for (Index i = 0; i < m.rows; ++i) {
+    const T* __restrict from = static_cast<const T*>(m.data) + i * m.row_stride;
+    float* __restrict row = to.row(i);
+    if (m.col_stride == 1) {
+      for (Index j = 0; j < m.cols; ++j) row[j] = widen(from[j]);
+    } else {
+      for (Index j = 0; j < m.cols; ++j) row[j] = widen(from[j * m.col_stride]);
+    }
+    if (scale) {
+      for (Index j = 0; j < m.cols; ++j) row[j] *= scale[j];
+    }
+  }
+}
+
+// A float32 copy of `m` in `buffer`, with column j times scale[j] if there is a `scale`.
+inline Floats copy(const Matrix& m, float* buffer, const float* scale = nullptr) {
+  const Block<float> to{buffer, m.rows, m.cols, padded(m.cols)};
+  if (m.type == Type::f32) copy_rows<float>(m, scale, to);
+  if (m.type == Type::bf16) copy_rows<BFloat16>(m, scale, to);
+  if (m.type == Type::f16) copy_rows<Float16>(m, scale, to);
+  return {to.data, to.rows, to.cols, to.stride};
+}
+
+// `m` itself if the tiles can read it in place, else a copy.
+inline Floats stage(const Matrix& m, float* buffer, const float* scale = nullptr) {
+  const bool in_place = m.type == Type::f32 && m.col_stride == 1 && !scale;
+  return in_place ? block_of<const float>(m) : copy(m, buffer, scale);
+}
+
+// Walks over the block that comes next and prefetches it a line at a time. The tiles call
+// `step` in their inner loops, so that memory and arithmetic overlap.
+struct Ahead {
+  const char* row = nullptr;
+  Index at = 0, length = 0, stride = 0, rows = 0;
+
+  Ahead() = default;
+  explicit Ahead(const Matrix& m)
+      : row(static_cast<const char*>(m.data)),
+        length(m.cols * size_of(m.type)),
+        stride(m.row_stride * size_of(m.type)),
+        rows(m.data && m.col_stride == 1 ? m.rows : 0) {}
+
+  void step() {
+    if (rows <= 0) return;
+    __builtin_prefetch(row + at, 0, 2);
+    __builtin_prefetch(row + at + 64, 0, 2);
+    at += 128;
+    if (at >= length) at = 0, row += stride, --rows;
+  }
+};

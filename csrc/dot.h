@@ -1,0 +1,82 @@
+// Gram blocks from rows of features: out += f @ diag @ g.T, on all threads.
+
+// A tile sums kDepth columns in float32, a few dozen terms a lane, and adds that to `out`.
+// Its rows of f stay in L1 while a block of g streams from L2.
+constexpr Index kSide = 96, kDepth = 768;
+
+// All blocks finish this many floats of f and g before any goes on, so they share them in L3.
+constexpr Index kSharedFloats = 2 << 20;
+
+template <class Out>
+void dot_into(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, int threads) {
+  std::vector<std::pair<Index, Index>> blocks;
+  for (Index row = 0; row < f.rows; row += kSide) {
+    for (Index col = 0; col < (lower ? row + 1 : g.rows); col += kSide) {
+      blocks.emplace_back(row, col);
+    }
+  }
+  const Index count = blocks.size(), chunks = ceil_div(f.cols, kDepth);
+  if (count == 0 || chunks == 0) return;
+
+  // With too few blocks for the threads, the columns are split too. Each split has sums of its
+  // own, added in a fixed order, so the result does not depend on which thread took what.
+  const Index splits = std::min(chunks, ceil_div(threads > 1 ? 4 * threads : 1, count));
+  const Index area = f.rows * g.rows;
+  std::vector<Out> partial((splits - 1) * area);
+  const Index shared = kSharedFloats / (kDepth * (lower ? f.rows : f.rows + g.rows));
+  const Index run = std::max<Index>(ceil_div(shared, splits), 4);
+  const Index room = kSide * padded(kDepth);
+  const Scratch<float> scratch(2 * room, threads);
+
+#pragma omp parallel num_threads(threads) if (count * splits > 1)
+  for (Index first = 0; first < chunks; first += run * splits) {
+    const Index now = std::min(run * splits, chunks - first);
+#pragma omp for schedule(dynamic)
+    for (Index task = 0; task < splits * count; ++task) {
+      const Index split = task / count, row = blocks[task % count].first;
+      const Index col = blocks[task % count].second;
+      Block<Out> sums = block_of<Out>(out);
+      if (split) sums = {partial.data() + (split - 1) * area, f.rows, g.rows, g.rows};
+      sums.data = sums.row(row) + col;
+      const Index end = (first + now * (split + 1) / splits) * kDepth;
+      for (Index k = (first + now * split / splits) * kDepth; k < end; k += kDepth) {
+        const Matrix rows = slice(f, row, kSide, k, kDepth), cols = slice(g, col, kSide, k, kDepth);
+        const Floats left = stage(rows, scratch.mine(), diag ? diag + k : nullptr);
+        const bool same = lower && row == col;
+        const Floats right = same && !diag ? left : stage(cols, scratch.mine() + room);
+        Ahead ahead(k + kDepth < end ? slice(g, col, kSide, k + kDepth, kDepth) : Matrix{});
+        dot_block(left, right, sums, same, ahead);
+      }
+    }
+  }
+
+  const Block<Out> sums = block_of<Out>(out);
+  for (Index split = 1; split < splits; ++split) {
+    const Out* from = partial.data() + (split - 1) * area;
+    for (Index i = 0; i < f.rows; ++i) {
+      for (Index j = 0; j < g.rows; ++j) sums.row(i)[j] += from[i * g.rows + j];
+    }
+  }
+}
+
+// `out` is float32 or float64. With `lower`, f is g, and only the lower triangle is meaningful.
+inline void dot(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, int threads) {
+  (out.type == Type::f64 ? dot_into<double> : dot_into<float>)(f, g, diag, out, lower, threads);
+}
+
+// Rounds float64 sums to float32 and, with `lower`, mirrors the lower triangle.
+inline void finish(Matrix sums, Matrix out, bool lower, int threads) {
+  constexpr Index kBand = 16;
+  const Block<double> from = block_of<double>(sums);
+  const Block<float> to = block_of<float>(out);
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (to.rows > 128)
+  for (Index band = 0; band < to.rows; band += kBand) {
+    const Index end = std::min(band + kBand, to.rows);
+    for (Index i = band; i < end; ++i) {
+      for (Index j = 0; j < (lower ? i + 1 : to.cols); ++j) to.row(i)[j] = from.row(i)[j];
+    }
+    for (Index j = 0; lower && j < end; ++j) {
+      for (Index i = std::max(band, j + 1); i < end; ++i) to.row(j)[i] = from.row(i)[j];
+    }
+  }
+}

@@ -1,0 +1,168 @@
+// Python bindings on the limited API. Tensors arrive as addresses, sizes and strides, so one
+// binary serves every version of torch. Each call starts with an instruction set and a thread count.
+#include <Python.h>
+
+#include <new>
+
+#include "api.h"
+
+namespace {
+
+using namespace gk;
+
+struct Isa {
+  const char* name;
+  const Kernels* kernels;
+};
+
+// What this processor can run, fastest first.
+std::vector<Isa> find_isas() {
+  std::vector<Isa> isas;
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+    isas.push_back({"avx512", &avx512_kernels});
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    isas.push_back({"avx2", &avx2_kernels});
+  }
+#endif
+  isas.push_back({"baseline", &baseline_kernels});
+  return isas;
+}
+
+const std::vector<Isa> kIsas = find_isas();
+
+int to_kernels(PyObject* name, const Kernels** kernels) {
+  for (const Isa& isa : kIsas) {
+    if (PyUnicode_CompareWithASCIIString(name, isa.name) == 0) {
+      *kernels = isa.kernels;
+      return 1;
+    }
+  }
+  PyErr_Format(PyExc_ValueError, "this processor cannot run the instruction set %R", name);
+  return 0;
+}
+
+int to_pointer(PyObject* address, void** pointer) {
+  *pointer = PyLong_AsVoidPtr(address);
+  return !PyErr_Occurred();
+}
+
+// None, or (address, type, (rows, cols), (row stride, column stride)).
+int to_matrix(PyObject* object, Matrix* m) {
+  return object == Py_None ||
+         PyArg_ParseTuple(object, "O&i(LL)(LL)", to_pointer, &m->data, &m->type, &m->rows, &m->cols,
+                          &m->row_stride, &m->col_stride);
+}
+
+int to_ranges(PyObject* object, Ranges* r) {
+  return PyArg_ParseTuple(object, "O&L", to_pointer, &r->bounds, &r->count);
+}
+
+int to_ridge(PyObject* object, Ridge* r) {
+  return PyArg_ParseTuple(object, "O&O&O&O&", to_matrix, &r->gram, to_pointer, &r->members,
+                          to_ranges, &r->subsets, to_matrix, &r->x);
+}
+
+int to_sweeps(PyObject* list, std::vector<Sweep>* sweeps) {
+  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) {
+    Sweep& s = sweeps->emplace_back();
+    if (!PyArg_ParseTuple(PyList_GetItem(list, i), "O&O&O&O&LO&O&", to_matrix, &s.wide, to_matrix,
+                          &s.thin, to_matrix, &s.root, to_matrix, &s.out, &s.doc_stride, to_matrix,
+                          &s.weight, to_matrix, &s.projected)) {
+      return 0;
+    }
+  }
+  return !PyErr_Occurred();
+}
+
+// Runs a kernel without the GIL.
+template <class Kernel, class... Args>
+PyObject* run(Kernel kernel, const Args&... args) {
+  bool out_of_memory = false;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    kernel(args...);
+  } catch (const std::bad_alloc&) {
+    out_of_memory = true;
+  }
+  PyEval_RestoreThread(state);
+  return out_of_memory ? PyErr_NoMemory() : Py_NewRef(Py_None);
+}
+
+PyObject* isas(PyObject*, PyObject*) {
+  PyObject* names = PyTuple_New(kIsas.size());
+  for (std::size_t i = 0; names && i < kIsas.size(); ++i) {
+    PyTuple_SetItem(names, i, PyUnicode_FromString(kIsas[i].name));
+  }
+  return names;
+}
+
+PyObject* sweep(PyObject*, PyObject* args) {
+  const Kernels* kernels;
+  int threads;
+  std::vector<Sweep> sweeps;
+  Ranges docs;
+  const bool ok = PyArg_ParseTuple(args, "O&iO&O&", to_kernels, &kernels, &threads, to_sweeps,
+                                   &sweeps, to_ranges, &docs);
+  return ok ? run(kernels->sweep, sweeps, docs, threads) : nullptr;
+}
+
+PyObject* dot(PyObject*, PyObject* args) {
+  const Kernels* kernels;
+  int threads, lower;
+  Matrix f, g, out;
+  const float* diag;
+  const bool ok = PyArg_ParseTuple(args, "O&iO&O&O&O&p", to_kernels, &kernels, &threads, to_matrix,
+                                   &f, to_matrix, &g, to_pointer, &diag, to_matrix, &out, &lower);
+  return ok ? run(kernels->dot, f, g, diag, out, lower, threads) : nullptr;
+}
+
+PyObject* finish(PyObject*, PyObject* args) {
+  const Kernels* kernels;
+  int threads, lower;
+  Matrix sums, out;
+  const bool ok = PyArg_ParseTuple(args, "O&iO&O&p", to_kernels, &kernels, &threads, to_matrix,
+                                   &sums, to_matrix, &out, &lower);
+  return ok ? run(kernels->finish, sums, out, lower, threads) : nullptr;
+}
+
+PyObject* ridge_solve(PyObject*, PyObject* args) {
+  const Kernels* kernels;
+  int threads;
+  Ridge ridge;
+  const double* lambda0;
+  double eps;
+  bool* unsafe;
+  const bool ok = PyArg_ParseTuple(args, "O&iO&O&dO&", to_kernels, &kernels, &threads, to_ridge,
+                                   &ridge, to_pointer, &lambda0, &eps, to_pointer, &unsafe);
+  return ok ? run(kernels->ridge_solve, ridge, lambda0, eps, unsafe, threads) : nullptr;
+}
+
+PyObject* ridge_scores(PyObject*, PyObject* args) {
+  const Kernels* kernels;
+  int threads;
+  Ridge ridge;
+  float* out;
+  const bool ok = PyArg_ParseTuple(args, "O&iO&O&", to_kernels, &kernels, &threads, to_ridge,
+                                   &ridge, to_pointer, &out);
+  return ok ? run(kernels->ridge_scores, ridge, out, threads) : nullptr;
+}
+
+PyMethodDef kMethods[] = {
+    {"isas", isas, METH_NOARGS, nullptr},
+    {"sweep", sweep, METH_VARARGS, nullptr},
+    {"dot", dot, METH_VARARGS, nullptr},
+    {"finish", finish, METH_VARARGS, nullptr},
+    {"ridge_solve", ridge_solve, METH_VARARGS, nullptr},
+    {"ridge_scores", ridge_scores, METH_VARARGS, nullptr},
+    {},
+};
+
+PyModuleDef kModule = {PyModuleDef_HEAD_INIT, "_C", "The CPU kernels.", 0, kMethods};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__C() { return PyModule_Create(&kModule); }

@@ -1,0 +1,115 @@
+// Per-document outer products and projections, a cache-sized piece of the wide matrix at a time.
+
+// A piece is used twice while the next one is prefetched: both fit a 512 KiB L2.
+constexpr Index kTokens = 96, kColumns = 576, kThin = 128;
+
+struct Piece {
+  const Sweep* sweep = nullptr;
+  Index doc = 0, token = 0, col = 0;
+  Matrix wide;
+  bool first = false, last = false;  // among the document's tokens
+};
+
+// Runs each piece when it is handed the next, which it can then prefetch.
+class Worker {
+ public:
+  static constexpr Index kWideRoom = kTokens * padded(kColumns);
+  static constexpr Index kRoom = kWideRoom + kTokens * padded(kThin);
+
+  explicit Worker(float* buffer) : buffer_(buffer) {}
+
+  // Tokens [begin, end) and columns [from, to). Pieces are of even height, and an empty
+  // document has one, which writes its zeros.
+  void add(const Sweep& s, Index doc, Index begin, Index end, Index from, Index to) {
+    const Index length = end - begin, parts = std::max<Index>(ceil_div(length, kTokens), 1);
+    const Index height = ceil_div(ceil_div(length, parts), kDotRows) * kDotRows;
+    for (Index col = from; col < to; col += kColumns) {
+      Index token = begin;
+      do {
+        const Index rows = std::min(height, end - token);
+        const Matrix wide = slice(s.wide, token, rows, col, std::min(kColumns, to - col));
+        push({&s, doc, token, col, wide, token == begin, token + rows == end});
+        token += rows;
+      } while (token < end);
+    }
+  }
+
+  void flush() { push({}); }
+
+ private:
+  void push(const Piece& next) {
+    Ahead ahead(next.wide);
+    if (pending_.sweep) run(pending_, ahead);
+    pending_ = next;
+  }
+
+  void run(const Piece& p, Ahead& ahead) const {
+    const Sweep& s = *p.sweep;
+    const Floats wide = stage(p.wide, buffer_);
+    if (s.weight.data) {
+      const Matrix weight = slice(s.weight, 0, s.weight.rows, p.col, wide.cols);
+      const Matrix projected = slice(s.projected, p.token, wide.rows, 0, weight.rows);
+      dot_block(wide, block_of<const float>(weight), block_of<float>(projected), false, ahead);
+    }
+    for (Index row = 0; s.out.data && row < s.out.rows; row += kThin) {
+      const Floats thin = stage(slice(s.thin, p.token, wide.rows, row, kThin), buffer_ + kWideRoom);
+      const Matrix root = p.last ? slice(s.root, row, kThin, p.col, wide.cols) : Matrix{};
+      Block<float> out = block_of<float>(slice(s.out, row, kThin, p.col, wide.cols));
+      out.data += p.doc * s.doc_stride;
+      outer_block({thin, wide, block_of<const float>(root), out, !p.first}, ahead);
+    }
+  }
+
+  float* buffer_;
+  Piece pending_;
+};
+
+// A thread takes whole documents through all the sweeps, while they are in its cache.
+inline void sweep_by_document(const std::vector<Sweep>& sweeps, Ranges docs, Worker& worker) {
+#pragma omp for schedule(dynamic) nowait
+  for (Index doc = 0; doc < docs.count; ++doc) {
+    for (const Sweep& s : sweeps) {
+      worker.add(s, doc, docs.bounds[doc], docs.bounds[doc + 1], 0, s.wide.cols);
+    }
+  }
+  worker.flush();
+}
+
+// For few or uneven documents: projections are shared out by token, outer products by column.
+inline void sweep_by_piece(const Sweep& s, Ranges docs, Worker& worker) {
+  Sweep projection = s, product = s;
+  projection.out = product.weight = {};
+  const Index tokens = s.weight.data ? s.wide.rows : 0, cols = s.wide.cols;
+#pragma omp for schedule(dynamic) nowait
+  for (Index token = 0; token < tokens; token += kTokens / 2) {
+    worker.add(projection, 0, token, std::min(token + kTokens / 2, tokens), 0, cols);
+  }
+  const Index width = kColumns / 3, strips = s.out.data ? ceil_div(cols, width) : 0;
+#pragma omp for schedule(dynamic) nowait
+  for (Index task = 0; task < docs.count * strips; ++task) {
+    const Index doc = task / strips, col = task % strips * width;
+    const Index to = std::min(col + width, cols);
+    worker.add(product, doc, docs.bounds[doc], docs.bounds[doc + 1], col, to);
+  }
+  worker.flush();
+#pragma omp barrier
+}
+
+// A sweep may read as `thin` what an earlier one wrote as `projected`.
+inline void sweep(const std::vector<Sweep>& sweeps, Ranges docs, int threads) {
+  Index longest = 0;
+  for (Index doc = 0; doc < docs.count; ++doc) {
+    longest = std::max(longest, docs.bounds[doc + 1] - docs.bounds[doc]);
+  }
+  const bool even = threads == 1 || 4 * longest * threads <= docs.bounds[docs.count];
+  const Scratch<float> scratch(Worker::kRoom, threads);
+#pragma omp parallel num_threads(threads)
+  {
+    Worker worker(scratch.mine());
+    if (even) {
+      sweep_by_document(sweeps, docs, worker);
+    } else {
+      for (const Sweep& s : sweeps) sweep_by_piece(s, docs, worker);
+    }
+  }
+}

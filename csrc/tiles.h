@@ -1,0 +1,130 @@
+// The two register tiles that do all float32 arithmetic. Neither needs its operands packed.
+
+#define GK_UNROLL _Pragma("GCC unroll 8")
+
+inline Vec load(const float* p) {
+  Vec v;
+  std::memcpy(&v, p, sizeof v);
+  return v;
+}
+inline void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
+
+// ---- out += f @ g.T, with vectors along the shared dimension ----
+
+constexpr int kDotRows = kRegisters == 32 ? 6 : 3, kDotCols = 4;
+
+// Past an edge the tile repeats the last row, and drops those sums.
+template <class Out>
+inline void dot_tile(Floats f, Floats g, Index row, Index col, Block<Out> out, Ahead& next) {
+  const float *fs[kDotRows], *gs[kDotCols];
+  GK_UNROLL for (int i = 0; i < kDotRows; ++i) fs[i] = f.row(std::min(row + i, f.rows - 1));
+  GK_UNROLL for (int j = 0; j < kDotCols; ++j) gs[j] = g.row(std::min(col + j, g.rows - 1));
+
+  Vec sums[kDotRows][kDotCols] = {}, left[kDotRows];
+  Ahead ahead = next;
+  Index k = 0;
+  for (; k + kLanes <= f.cols; k += kLanes) {
+    ahead.step();
+    GK_UNROLL for (int i = 0; i < kDotRows; ++i) left[i] = load(fs[i] + k);
+    GK_UNROLL for (int j = 0; j < kDotCols; ++j) {
+      const Vec right = load(gs[j] + k);
+      GK_UNROLL for (int i = 0; i < kDotRows; ++i) sums[i][j] += left[i] * right;
+    }
+  }
+  next = ahead;
+  if (const int rest = f.cols - k) {
+    GK_UNROLL for (int i = 0; i < kDotRows; ++i) left[i] = load_first(fs[i] + k, rest);
+    GK_UNROLL for (int j = 0; j < kDotCols; ++j) {
+      const Vec right = load_first(gs[j] + k, rest);
+      GK_UNROLL for (int i = 0; i < kDotRows; ++i) sums[i][j] += left[i] * right;
+    }
+  }
+
+  typedef Out Four __attribute__((vector_size(4 * sizeof(Out)), aligned(sizeof(Out))));
+  GK_UNROLL for (int i = 0; i < kDotRows; ++i) {
+    if (row + i >= f.rows) break;
+    const auto four = sum_each(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
+    Out* to = out.row(row + i) + col;
+    if (col + kDotCols <= g.rows) {
+      *reinterpret_cast<Four*>(to) += __builtin_convertvector(four, Four);
+    } else {
+      for (int j = 0; col + j < g.rows; ++j) to[j] += four[j];
+    }
+  }
+}
+
+// With `lower`, tiles wholly above the diagonal are left out.
+template <class Out>
+void dot_block(Floats f, Floats g, Block<Out> out, bool lower, Ahead& ahead) {
+  for (Index row = 0; row < f.rows; row += kDotRows) {
+    const Index cols = lower ? std::min(g.rows, row + kDotRows) : g.rows;
+    for (Index col = 0; col < cols; col += kDotCols) dot_tile(f, g, row, col, out, ahead);
+  }
+}
+
+// ---- out = root * (out + thin.T @ wide), with vectors along the columns of wide ----
+
+struct Outer {
+  Floats thin, wide, root;  // root.data may be null
+  Block<float> out;
+  bool resume;  // whether `out` holds the sum over earlier tokens
+};
+
+constexpr int kOuterRows = kRegisters == 32 ? 8 : 4;
+
+template <bool Partial>
+inline Vec load_lanes(const float* p, int lanes) {
+  return Partial ? load_first(p, lanes) : load(p);
+}
+
+template <int Rows, int Vecs, bool Partial>
+inline void outer_tile(const Outer& o, Index row, Index col, Ahead& next) {
+  const int lanes = Partial ? o.wide.cols - col : kLanes;
+  const float *thin = o.thin.data + row, *wide = o.wide.data + col;
+  const Index thin_stride = o.thin.stride, wide_stride = o.wide.stride;
+
+  Vec sums[Rows][Vecs] = {}, right[Vecs];
+  Ahead ahead = next;
+  for (Index t = o.wide.rows; t > 0; --t, thin += thin_stride, wide += wide_stride) {
+    ahead.step();
+    GK_UNROLL for (int j = 0; j < Vecs; ++j) right[j] = load_lanes<Partial>(wide + j * kLanes, lanes);
+    GK_UNROLL for (int i = 0; i < Rows; ++i) {
+      GK_UNROLL for (int j = 0; j < Vecs; ++j) sums[i][j] += thin[i] * right[j];
+    }
+  }
+  next = ahead;
+
+  const Floats root = o.root;
+  const Block<float> out = o.out;
+  const bool resume = o.resume;
+  GK_UNROLL for (int i = 0; i < Rows; ++i) {
+    GK_UNROLL for (int j = 0; j < Vecs; ++j) {
+      const Index at = col + j * kLanes;
+      float* to = out.row(row + i) + at;
+      Vec sum = sums[i][j];
+      if (resume) sum += load_lanes<Partial>(to, lanes);
+      if (root.data) sum *= load_lanes<Partial>(root.row(row + i) + at, lanes);
+      Partial ? store_first(to, sum, lanes) : store(to, sum);
+    }
+  }
+}
+
+template <int Vecs, bool Partial = false>
+void outer_strip(const Outer& o, Index col, Ahead& ahead) {
+  const Index rows = o.thin.cols;
+  Index row = 0;
+  for (; row + kOuterRows <= rows; row += kOuterRows) {
+    outer_tile<kOuterRows, Vecs, Partial>(o, row, col, ahead);
+  }
+  for (; row + 4 <= rows; row += 4) outer_tile<4, Vecs, Partial>(o, row, col, ahead);
+  for (; row < rows; ++row) outer_tile<1, Vecs, Partial>(o, row, col, ahead);
+}
+
+inline void outer_block(const Outer& o, Ahead& ahead) {
+  const Index cols = o.wide.cols;
+  Index col = 0;
+  for (; col + 3 * kLanes <= cols; col += 3 * kLanes) outer_strip<3>(o, col, ahead);
+  for (; col + 2 * kLanes <= cols; col += 2 * kLanes) outer_strip<2>(o, col, ahead);
+  for (; col + kLanes <= cols; col += kLanes) outer_strip<1>(o, col, ahead);
+  if (col < cols) outer_strip<1, true>(o, col, ahead);
+}

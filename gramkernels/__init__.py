@@ -1,0 +1,21 @@
+"""Preconditioned Gram matrices of per-document gradients, as torch ops."""
+
+from gramkernels.backends import backend_for, use_backend
+from gramkernels.ops.gram import gram
+from gramkernels.ops.linear import linear_features, linear_gram
+from gramkernels.ops.lora import lora_features, lora_gram
+from gramkernels.ops.ridge import ridge_path, ridge_solve
+from gramkernels.precond import Kron
+
+__all__ = [
+    "Kron",
+    "backend_for",
+    "gram",
+    "linear_features",
+    "linear_gram",
+    "lora_features",
+    "lora_gram",
+    "ridge_path",
+    "ridge_solve",
+    "use_backend",
+]

@@ -1,0 +1,112 @@
+"""Checks of arguments. Each error names the argument, what was expected and what came."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def result_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def require_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+
+
+def check_float(
+    name: str, tensor: Tensor, shape: Sequence[int | str], device: torch.device | None = None
+) -> None:
+    """A float tensor of `shape`, where a string stands for any size, on `device`."""
+    if tensor.dtype not in _FLOATS:
+        raise ValueError(
+            f"{name}: expected float32, bfloat16, float16 or float64, got {tensor.dtype}"
+        )
+    _check_shape(name, tensor, shape)
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name}: expected a tensor on {device}, got one on {tensor.device}")
+
+
+def check_like(name: str, tensor: Tensor, shape: Sequence[int | str], like: Tensor) -> None:
+    """As `check_float`, with the device and the dtype of `like`."""
+    check_float(name, tensor, shape, like.device)
+    if tensor.dtype != like.dtype:
+        raise ValueError(
+            f"{name}: expected {like.dtype}, like the first argument, got {tensor.dtype}"
+        )
+
+
+def check_indices(
+    name: str, tensor: Tensor, shape: Sequence[int | str], device: torch.device
+) -> None:
+    """An integer tensor of `shape`, on `device` or on the CPU."""
+    if tensor.dtype not in _INTEGERS:
+        raise ValueError(f"{name}: expected integers, got {tensor.dtype}")
+    _check_shape(name, tensor, shape)
+    if not tensor.is_cpu and tensor.device != device:
+        raise ValueError(f"{name}: expected a tensor on {device} or the CPU, got {tensor.device}")
+
+
+def check_finite(name: str, tensor: Tensor) -> None:
+    # A finite sum proves it in one pass with no mask. An infinite one may be an overflow.
+    if not tensor.sum().isfinite():
+        _reject_first(name, tensor, ~tensor.isfinite(), "finite values")
+
+
+def check_non_negative(name: str, tensor: Tensor) -> None:
+    if tensor.numel():
+        low, high = tensor.aminmax()
+        if not (low.item() >= 0 and high.item() < torch.inf):
+            _reject_first(name, tensor, (tensor < 0) | ~tensor.isfinite(), "finite values >= 0")
+
+
+def read_bounds(name: str, bounds: Tensor, total: int, what: str) -> list[int]:
+    """The entries of `bounds`, which must go from 0 to `total` and never fall."""
+    values: list[int] = bounds.tolist()
+    if values[0] != 0:
+        raise ValueError(f"{name}: expected a first entry of 0, got {values[0]}")
+    if values != sorted(values):
+        i = next(i for i in range(1, len(values)) if values[i] < values[i - 1])
+        raise ValueError(
+            f"{name}: expected entries that never fall, got {values[i]} after {values[i - 1]} "
+            f"at index {i}"
+        )
+    if values[-1] != total:
+        raise ValueError(f"{name}: expected a last entry of {total} ({what}), got {values[-1]}")
+    return values
+
+
+def add_into(accumulate: Tensor | None, block: Tensor) -> Tensor:
+    """`block`, or `accumulate` with `block` added to it in place."""
+    if accumulate is None:
+        return block
+    require_tensors(accumulate=accumulate)
+    check_float("accumulate", accumulate, block.shape, block.device)
+    if accumulate.dtype not in (block.dtype, torch.float64):
+        raise ValueError(f"accumulate: expected {block.dtype} or wider, got {accumulate.dtype}")
+    return accumulate.add_(block)
+
+
+def _check_shape(name: str, tensor: Tensor, shape: Sequence[int | str]) -> None:
+    actual = tensor.shape
+    if len(actual) == len(shape):
+        for size, wanted in zip(actual, shape, strict=True):
+            if not isinstance(wanted, str) and size != wanted:
+                break
+        else:
+            return
+    expected = ", ".join(map(str, shape)) + "," * (len(shape) == 1)
+    raise ValueError(f"{name}: expected shape ({expected}), got {tuple(actual)}")
+
+
+def _reject_first(name: str, tensor: Tensor, bad: Tensor, expected: str) -> None:
+    if bad.any():
+        where = bad.nonzero()[0].tolist()
+        value = tensor[tuple(where)].item()
+        shown = "NaN" if value != value else f"{value:g}" + " (negative)" * (value < 0)
+        raise ValueError(f"{name}: expected {expected}, got {shown} at {where}")

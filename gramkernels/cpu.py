@@ -1,0 +1,112 @@
+"""The C++ back end: hands validated tensors to csrc as addresses and strides."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gramkernels.interface import Sweep
+
+_C: Any = importlib.import_module("gramkernels._C")
+
+PANEL_BYTES = 8 << 20
+PANEL_COLUMNS = 48
+PAIR_TOKENS = 960
+
+#: The instruction sets that this processor can run, fastest first.
+ISAS: tuple[str, ...] = _C.isas()
+
+# The one in use follows torch's own choice, so ATEN_CPU_CAPABILITY lowers both.
+_torch_isa = torch.backends.cpu.get_cpu_capability().lower()
+isa = _torch_isa if _torch_isa in ISAS else "baseline"
+
+_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
+
+
+def _call(kernel: Any, *args: object) -> None:
+    kernel(isa, torch.get_num_threads(), *args)
+
+
+def _matrix(tensor: Tensor | None) -> object:
+    """The last two dimensions of a tensor, which the caller must keep alive."""
+    if tensor is None:
+        return None
+    return tensor.data_ptr(), _TYPES[tensor.dtype], tensor.shape[-2:], tensor.stride()[-2:]
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _ranges(bounds: Tensor) -> tuple[int, int]:
+    return bounds.data_ptr(), bounds.shape[0] - 1
+
+
+def panel_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32
+
+
+def sweep(cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
+    described = [
+        (
+            _matrix(wide),
+            _matrix(thin),
+            _matrix(root),
+            _matrix(out),
+            0 if out is None else out.stride(0),
+            _matrix(weight),
+            _matrix(projected),
+        )
+        for wide, thin, root, out, weight, projected in sweeps
+    ]
+    _call(_C.sweep, described, _ranges(cu_seqlens))
+
+
+def matmul(f: Tensor, g: Tensor) -> Tensor:
+    out = f.new_zeros(f.shape[0], g.shape[0], dtype=torch.float32)
+    _call(_C.dot, _matrix(f), _matrix(g), 0, _matrix(out), False)
+    return out
+
+
+class Sums:
+    fuses = False
+
+    def __init__(self, like: Tensor, rows: int, cols: int | None, work: int | None = None) -> None:
+        self._lower = cols is None
+        self._sums = like.new_zeros(rows, rows if cols is None else cols, dtype=torch.float64)
+
+    def add(self, f: Tensor, g: Tensor, diag: Tensor | None = None) -> None:
+        _call(_C.dot, _matrix(f), _matrix(g), _address(diag), _matrix(self._sums), self._lower)
+
+    def result(self) -> Tensor:
+        out = torch.empty_like(self._sums, dtype=torch.float32)
+        _call(_C.finish, _matrix(self._sums), _matrix(out), self._lower)
+        return out
+
+
+sums = Sums
+
+
+def ridge_solve(
+    gram: Tensor, members: Tensor | None, bounds: Tensor, lambda0: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """x (L, all members) in float64, and a mask of the subsets for which it was left unset.
+
+    `gram` is float32 with contiguous rows. With no `members` it is a stack of blocks, (K * S, S).
+    """
+    total = gram.shape[0] if members is None else members.shape[0]
+    x = lambda0.new_empty(lambda0.shape[0], total)
+    unsafe = bounds.new_empty(bounds.shape[0] - 1, dtype=torch.bool)
+    systems = _matrix(gram), _address(members), _ranges(bounds), _matrix(x)
+    _call(_C.ridge_solve, systems, lambda0.data_ptr(), eps, unsafe.data_ptr())
+    return x, unsafe
+
+
+def ridge_scores(gram: Tensor, members: Tensor, bounds: Tensor, x: Tensor) -> Tensor:
+    """gram[:, subset] @ x for each subset and ridge: (K, L, N)."""
+    out = gram.new_empty(bounds.shape[0] - 1, x.shape[0], gram.shape[0])
+    systems = _matrix(gram), members.data_ptr(), _ranges(bounds), _matrix(x)
+    _call(_C.ridge_scores, systems, out.data_ptr())
+    return out

@@ -1,0 +1,149 @@
+"""Per-document gradients of a linear layer, y = x Wᵀ: g = dyᵀ x."""
+
+import torch
+from torch import Tensor
+
+from gramkernels import pairs, panels
+from gramkernels.batch import (
+    Batch,
+    Other,
+    Signals,
+    block_shape,
+    both,
+    outer_products,
+    require_signals,
+)
+from gramkernels.checks import add_into, result_dtype
+from gramkernels.interface import Kernels, Sweep
+from gramkernels.ops.gram import reference_gram
+from gramkernels.precond import Parts, Precond, flatten
+from gramkernels.registry import register
+
+
+def linear_gram(
+    x: Tensor,
+    dy: Tensor,
+    cu_seqlens: Tensor | None = None,
+    *,
+    precond: Precond = None,
+    other: Other | None = None,
+    accumulate: Tensor | None = None,
+) -> Tensor:
+    """G[i, j] = ⟨g[i], P g[j]⟩, from tiles of the gradients or from token pairs, by cost.
+
+    Args:
+        x: the layer's input, (N, T, d_in), or (tokens, d_in) with `cu_seqlens`.
+        dy: the gradient of the summed losses at y, (N, T, d_out) or (tokens, d_out), of x's dtype.
+        cu_seqlens: N + 1 integers that rise from 0 to `tokens`.
+        precond: P, as a non-negative (d_out, d_in) tensor or a `Kron`.
+        other: (x2, dy2, cu_seqlens2) of M more documents, for the block between the two batches.
+        accumulate: a tensor that the block is added to in place, and that is then returned.
+
+    Returns:
+        (N, N), or (N, M) with `other`, in float32 (float64 for float64 input).
+    """
+    second = require_signals(x, dy, cu_seqlens, other)
+    block = _linear_gram(x, dy, cu_seqlens, *flatten("precond", precond), *second)
+    return add_into(accumulate, block)
+
+
+def linear_features(
+    x: Tensor, dy: Tensor, cu_seqlens: Tensor | None = None, *, precond: Precond = None
+) -> Tensor:
+    """P^½ g for each document, whose `gram` is `linear_gram`. The arguments are `linear_gram`'s.
+
+    Returns:
+        (N, d_out · d_in), flattened from the weight's shape (d_out, d_in).
+    """
+    require_signals(x, dy, cu_seqlens)
+    return _linear_features(x, dy, cu_seqlens, *flatten("precond", precond))
+
+
+_ARGUMENTS = (
+    "Tensor x, Tensor dy, Tensor? cu_seqlens=None, "
+    "Tensor? diag=None, Tensor? left=None, Tensor? right=None"
+)
+
+
+class _Linear:
+    def __init__(
+        self, x: Tensor, dy: Tensor, cu_seqlens: Tensor | None = None, *optional: Tensor | None
+    ) -> None:
+        optional += (None,) * 6
+        self.dtype = result_dtype(x)
+        self.precond = Parts("precond", *optional[:3])
+        self.signals = both(Signals(x, dy, cu_seqlens), *optional[3:6])
+
+    def check(self) -> tuple[int, int]:
+        shape = block_shape(self.signals)
+        x, dy = self.signals[0][:2]
+        self.precond.check(dy.shape[-1], x.shape[-1], x.device)
+        return shape
+
+    @property
+    def width(self) -> int:
+        x, dy = self.signals[0][:2]
+        return dy.shape[-1] * x.shape[-1]
+
+    def gradients(self, signals: Signals) -> Tensor:
+        """g (N, d_out, d_in), in plain torch."""
+        batch = signals.pack()
+        return outer_products(batch.dy.to(self.dtype), batch.x.to(self.dtype), batch.bounds)
+
+    def prepare(self, kernels: Kernels, *, symmetric: bool) -> tuple[list[Batch], Tensor | None]:
+        """The batches, with Kronecker factors folded into x and dy, and a diagonal's root."""
+        batches = [signals.pack() for signals in self.signals]
+        _, root, left, right = self.precond.roots(self.dtype, symmetric=symmetric)
+        batches = [
+            batch._replace(
+                x=panels.times(kernels, batch.x, right), dy=panels.times(kernels, batch.dy, left)
+            )
+            for batch in batches
+        ]
+        return batches, None if root is None else root.contiguous()
+
+
+class _LinearFeatures(_Linear):
+    schema = f"linear_features({_ARGUMENTS}) -> Tensor"
+
+    def shape(self) -> tuple[int, int]:
+        return self.check()[0], self.width
+
+    def reference(self) -> Tensor:
+        g = self.gradients(self.signals[0])
+        return self.precond.roots(self.dtype, symmetric=True).apply(g).flatten(1)
+
+    def run(self, kernels: Kernels) -> Tensor:
+        (batch,), root = self.prepare(kernels, symmetric=True)
+        x, dy = batch.x, batch.dy
+        out = x.new_empty(batch.docs, dy.shape[1], x.shape[1], dtype=torch.float32)
+        kernels.sweep(batch.cu_seqlens, [Sweep(x, dy, root, out)])
+        return out.flatten(1)
+
+
+class _LinearGram(_Linear):
+    schema = (
+        f"linear_gram({_ARGUMENTS}, Tensor? x2=None, Tensor? dy2=None, Tensor? cu_seqlens2=None)"
+        " -> Tensor"
+    )
+
+    def shape(self) -> tuple[int, int]:
+        return self.check()
+
+    def reference(self) -> Tensor:
+        with torch.no_grad():
+            self.precond.roots(self.dtype, symmetric=False)
+        gradients = [self.gradients(signals) for signals in self.signals]
+        return reference_gram(gradients[0], self.precond.apply(gradients[-1]))
+
+    def run(self, kernels: Kernels) -> Tensor:
+        batches, root = self.prepare(kernels, symmetric=False)
+        if root is None and pairs.is_cheaper(batches):
+            return pairs.pair_gram(kernels, batches)
+        sums = panels.start_sums(kernels, batches, self.width)
+        panels.add_products(kernels, sums, batches, [Sweep(b.x, b.dy, root) for b in batches])
+        return sums.result()
+
+
+_linear_features = register(_LinearFeatures)
+_linear_gram = register(_LinearGram)

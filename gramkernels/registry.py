@@ -1,0 +1,117 @@
+"""Registers ops under `torch.ops.gramkernels`, each with a fake kernel and a gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from gramkernels.backends import kernels_for
+from gramkernels.checks import result_dtype
+from gramkernels.interface import Kernels
+
+_library = torch.library.Library("gramkernels", "DEF")
+
+
+class Call(Protocol):
+    """One call of an op. The constructor takes the arguments in the schema's order."""
+
+    schema: ClassVar[str]
+
+    def shape(self) -> Sequence[int]:
+        """Check all that does not depend on values, and return the shape of the result."""
+
+    def reference(self) -> Tensor:
+        """The result in differentiable plain torch."""
+
+    def run(self, kernels: Kernels) -> Tensor:
+        """The result from a back end's kernels."""
+
+
+_calls: dict[str, Callable[..., Call]] = {}
+
+
+def register(call_type: Any) -> Callable[..., Tensor]:
+    """Define the op that a `Call` class describes. Its only non-tensor argument may be a float."""
+    name = call_type.schema.partition("(")[0]
+    _calls[name] = call_type
+
+    def run(*args: Any) -> Tensor:
+        call, first = call_type(*args), args[0]
+        shape = call.shape()
+        kernels = kernels_for(first)
+        if torch._C._is_any_autocast_enabled():
+            with torch.autocast(first.device.type, enabled=False):
+                return run_on(call, kernels, shape)
+        return run_on(call, kernels, shape)
+
+    def run_on(call: Call, kernels: Kernels | None, shape: Sequence[int]) -> Tensor:
+        # Empty shapes take the reference, so that no kernel sees them.
+        return call.run(kernels) if kernels and all(shape) else call.reference().contiguous()
+
+    def fake(*args: Any) -> Tensor:
+        return args[0].new_empty(call_type(*args).shape(), dtype=result_dtype(args[0]))
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.numbers = {i: value for i, value in enumerate(inputs) if isinstance(value, float)}
+        ctx.save_for_backward(*(None if i in ctx.numbers else v for i, v in enumerate(inputs)))
+
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = [i for i, needed in enumerate(ctx.needs_input_grad) if needed]
+        grads = torch.ops.gramkernels._gradients(
+            name, grad, ctx.saved_tensors, [*ctx.numbers], [*ctx.numbers.values()], wanted
+        )
+        found = dict(zip(wanted, grads, strict=True))
+        return tuple(found.get(i) for i in range(len(ctx.needs_input_grad)))
+
+    _library.define(call_type.schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gramkernels::{name}", fake, lib=_library)
+    torch.library.register_autograd(
+        f"gramkernels::{name}", backward, setup_context=save, lib=_library
+    )
+    return getattr(torch.ops.gramkernels, name).default
+
+
+def _gradients(
+    name: str,
+    grad: Tensor,
+    tensors: list[Any],
+    positions: list[int],
+    numbers: list[float],
+    wanted: list[int],
+) -> list[Tensor]:
+    """Differentiate a reference. As an op, it hides from tracing the loops over `cu_seqlens`."""
+    args = list(tensors)
+    for position, number in zip(positions, numbers, strict=True):
+        args[position] = number
+    # Inside an op the dispatcher has switched autograd off.
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+        torch.autocast(grad.device.type, enabled=False),
+    ):
+        for i in wanted:
+            args[i] = args[i].detach().requires_grad_()
+        result = _calls[name](*args).reference()
+        inputs = [args[i] for i in wanted]
+        if not result.requires_grad:
+            return [tensor.new_zeros(tensor.shape) for tensor in inputs]
+        grads = torch.autograd.grad(result, inputs, grad, materialize_grads=True)
+    return [g.clone(memory_format=torch.contiguous_format) for g in grads]
+
+
+def _fake_gradients(name: str, grad: Tensor, tensors: list[Any], *rest: Any) -> list[Tensor]:
+    return [tensors[i].new_empty(tensors[i].shape) for i in rest[-1]]
+
+
+_library.define(
+    "_gradients(str name, Tensor grad, Tensor?[] tensors, int[] positions, float[] numbers, "
+    "int[] wanted) -> Tensor[]"
+)
+_library.impl("_gradients", _gradients, "CompositeExplicitAutograd")
+torch.library.register_fake("gramkernels::_gradients", _fake_gradients, lib=_library)
