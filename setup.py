@@ -26,6 +26,8 @@ setup(
                 "-fno-wrapv",
                 "-fvisibility=hidden",
                 "-Wno-psabi",
+                "-Wno-uninitialized",  # GCC 12 reports its own intrinsics
+                "-Wno-maybe-uninitialized",
                 "-fopenmp" if LINUX else "-fopenmp-simd",
             ],
             extra_link_args=["-fopenmp"] if LINUX else [],

@@ -103,8 +103,7 @@ struct Ahead {
   void step() {
     if (rows <= 0) return;
     __builtin_prefetch(row + at, 0, 2);
-    __builtin_prefetch(row + at + 64, 0, 2);
-    at += 128;
+    at += 64;
     if (at >= length) at = 0, row += stride, --rows;
   }
 };

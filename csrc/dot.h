@@ -7,6 +7,13 @@ constexpr Index kSide = 96, kDepth = 768;
 // All blocks finish this many floats of f and g before any goes on, so they share them in L3.
 constexpr Index kSharedFloats = 2 << 20;
 
+template <class T>
+void add_block(Block<T> to, Block<T> from) {
+  for (Index i = 0; i < from.rows; ++i) {
+    for (Index j = 0; j < from.cols; ++j) to.row(i)[j] += from.row(i)[j];
+  }
+}
+
 template <class Out>
 void dot_into(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, int threads) {
   std::vector<std::pair<Index, Index>> blocks;
@@ -23,10 +30,14 @@ void dot_into(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, int
   const Index splits = std::min(chunks, ceil_div(threads > 1 ? 4 * threads : 1, count));
   const Index area = f.rows * g.rows;
   std::vector<Out> partial((splits - 1) * area);
+  const auto partial_of = [&](Index split) {
+    return Block<Out>{partial.data() + (split - 1) * area, f.rows, g.rows, g.rows};
+  };
   const Index shared = kSharedFloats / (kDepth * (lower ? f.rows : f.rows + g.rows));
   const Index run = std::max<Index>(ceil_div(shared, splits), 4);
   const Index room = kSide * padded(kDepth);
   const Scratch<float> scratch(2 * room, threads);
+  const Scratch<Out> local(kSide * kSide, threads);
 
 #pragma omp parallel num_threads(threads) if (count * splits > 1)
   for (Index first = 0; first < chunks; first += run * splits) {
@@ -35,9 +46,9 @@ void dot_into(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, int
     for (Index task = 0; task < splits * count; ++task) {
       const Index split = task / count, row = blocks[task % count].first;
       const Index col = blocks[task % count].second;
-      Block<Out> sums = block_of<Out>(out);
-      if (split) sums = {partial.data() + (split - 1) * area, f.rows, g.rows, g.rows};
-      sums.data = sums.row(row) + col;
+      const Block<Out> sums{local.mine(), std::min(kSide, f.rows - row),
+                            std::min(kSide, g.rows - col), kSide};
+      std::fill_n(sums.data, sums.rows * kSide, 0);
       const Index end = (first + now * (split + 1) / splits) * kDepth;
       for (Index k = (first + now * split / splits) * kDepth; k < end; k += kDepth) {
         const Matrix rows = slice(f, row, kSide, k, kDepth), cols = slice(g, col, kSide, k, kDepth);
@@ -47,16 +58,12 @@ void dot_into(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, int
         Ahead ahead(k + kDepth < end ? slice(g, col, kSide, k + kDepth, kDepth) : Matrix{});
         dot_block(left, right, sums, same, ahead);
       }
+      const Block<Out> total = split ? partial_of(split) : block_of<Out>(out);
+      add_block(Block<Out>{total.row(row) + col, sums.rows, sums.cols, total.stride}, sums);
     }
   }
 
-  const Block<Out> sums = block_of<Out>(out);
-  for (Index split = 1; split < splits; ++split) {
-    const Out* from = partial.data() + (split - 1) * area;
-    for (Index i = 0; i < f.rows; ++i) {
-      for (Index j = 0; j < g.rows; ++j) sums.row(i)[j] += from[i * g.rows + j];
-    }
-  }
+  for (Index split = 1; split < splits; ++split) add_block(block_of<Out>(out), partial_of(split));
 }
 
 // `out` is float32 or float64. With `lower`, f is g, and only the lower triangle is meaningful.
@@ -64,19 +71,24 @@ inline void dot(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, i
   (out.type == Type::f64 ? dot_into<double> : dot_into<float>)(f, g, diag, out, lower, threads);
 }
 
-// Rounds float64 sums to float32 and, with `lower`, mirrors the lower triangle.
-inline void finish(Matrix sums, Matrix out, bool lower, int threads) {
+template <class Sum>
+void finish_from(Matrix sums, Matrix out, bool lower, int threads) {
   constexpr Index kBand = 16;
-  const Block<double> from = block_of<double>(sums);
+  const Block<Sum> from = block_of<Sum>(sums);
   const Block<float> to = block_of<float>(out);
 #pragma omp parallel for num_threads(threads) schedule(dynamic) if (to.rows > 128)
   for (Index band = 0; band < to.rows; band += kBand) {
     const Index end = std::min(band + kBand, to.rows);
-    for (Index i = band; i < end; ++i) {
+    for (Index i = band; i < end && sums.data != out.data; ++i) {
       for (Index j = 0; j < (lower ? i + 1 : to.cols); ++j) to.row(i)[j] = from.row(i)[j];
     }
     for (Index j = 0; lower && j < end; ++j) {
       for (Index i = std::max(band, j + 1); i < end; ++i) to.row(j)[i] = from.row(i)[j];
     }
   }
+}
+
+// Rounds sums to float32 and, with `lower`, mirrors the lower triangle. `out` may be `sums`.
+inline void finish(Matrix sums, Matrix out, bool lower, int threads) {
+  (sums.type == Type::f64 ? finish_from<double> : finish_from<float>)(sums, out, lower, threads);
 }

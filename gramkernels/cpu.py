@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from gramkernels.interface import Sweep
+from gramkernels.memory import empty
 
 _C: Any = importlib.import_module("gramkernels._C")
 
-PANEL_BYTES = 8 << 20
+PANEL_BYTES = 16 << 20
 PANEL_COLUMNS = 48
 PAIR_TOKENS = 960
 
@@ -21,6 +22,10 @@ ISAS: tuple[str, ...] = _C.isas()
 # The one in use follows torch's own choice, so ATEN_CPU_CAPABILITY lowers both.
 _torch_isa = torch.backends.cpu.get_cpu_capability().lower()
 isa = _torch_isa if _torch_isa in ISAS else "baseline"
+
+# A Gram entry takes one addition for about every 768 features. Up to this width float32 can make
+# them, within 1e-5 even if all round the same way.
+_FLOAT32_WIDTH = 100_000
 
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 
@@ -65,7 +70,7 @@ def sweep(cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
 
 
 def matmul(f: Tensor, g: Tensor) -> Tensor:
-    out = f.new_zeros(f.shape[0], g.shape[0], dtype=torch.float32)
+    out = empty(f, (f.shape[0], g.shape[0])).zero_()
     _call(_C.dot, _matrix(f), _matrix(g), 0, _matrix(out), False)
     return out
 
@@ -73,15 +78,16 @@ def matmul(f: Tensor, g: Tensor) -> Tensor:
 class Sums:
     fuses = False
 
-    def __init__(self, like: Tensor, rows: int, cols: int | None, work: int | None = None) -> None:
+    def __init__(self, like: Tensor, rows: int, cols: int | None, width: int, tokens: int | None = None) -> None:
         self._lower = cols is None
-        self._sums = like.new_zeros(rows, rows if cols is None else cols, dtype=torch.float64)
+        dtype = torch.float32 if width <= _FLOAT32_WIDTH else torch.float64
+        self._sums = empty(like, (rows, rows if cols is None else cols), dtype).zero_()
 
     def add(self, f: Tensor, g: Tensor, diag: Tensor | None = None) -> None:
         _call(_C.dot, _matrix(f), _matrix(g), _address(diag), _matrix(self._sums), self._lower)
 
     def result(self) -> Tensor:
-        out = torch.empty_like(self._sums, dtype=torch.float32)
+        out = self._sums if self._sums.dtype == torch.float32 else empty(self._sums, self._sums.shape)
         _call(_C.finish, _matrix(self._sums), _matrix(out), self._lower)
         return out
 
@@ -106,7 +112,7 @@ def ridge_solve(
 
 def ridge_scores(gram: Tensor, members: Tensor, bounds: Tensor, x: Tensor) -> Tensor:
     """gram[:, subset] @ x for each subset and ridge: (K, L, N)."""
-    out = gram.new_empty(bounds.shape[0] - 1, x.shape[0], gram.shape[0])
+    out = empty(gram, (bounds.shape[0] - 1, x.shape[0], gram.shape[0]))
     systems = _matrix(gram), members.data_ptr(), _ranges(bounds), _matrix(x)
     _call(_C.ridge_scores, systems, out.data_ptr())
     return out

@@ -60,8 +60,8 @@ class Kernels(Protocol):
     def matmul(self, f: Tensor, g: Tensor) -> Tensor:
         """f @ g.T in float32."""
 
-    def sums(self, like: Tensor, rows: int, cols: int | None, work: int | None = None) -> Sums:
+    def sums(self, like: Tensor, rows: int, cols: int | None, width: int, tokens: int | None = None) -> Sums:
         """A zero block for inputs like `like`. With no `cols` it is symmetric.
 
-        `work` counts the multiplications in the outer products that it will take, if any.
+        Each document has `width` features, which are outer products over `tokens` if that is given.
         """

@@ -50,7 +50,7 @@ def pair_gram(kernels: Kernels, batches: Sequence[Batch]) -> Tensor:
 def _dots(kernels: Kernels, f: Tensor, g: Tensor) -> Tensor:
     if f is not g:
         return kernels.matmul(f, g)
-    triangle = kernels.sums(f, f.shape[0], None)
+    triangle = kernels.sums(f, f.shape[0], None, f.shape[1])
     triangle.add(f, f)
     return triangle.result()
 

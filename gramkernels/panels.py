@@ -13,12 +13,13 @@ from torch import Tensor
 
 from gramkernels.batch import Batch
 from gramkernels.interface import FusedSums, Kernels, Sums, Sweep
+from gramkernels.memory import empty
 
 
 def start_sums(kernels: Kernels, batches: Sequence[Batch], width: int) -> Sums:
     """The zero block for documents with `width` features each."""
     cols = batches[1].docs if len(batches) > 1 else None
-    return kernels.sums(batches[0].x, batches[0].docs, cols, batches[0].bounds[-1] * width)
+    return kernels.sums(batches[0].x, batches[0].docs, cols, width, batches[0].bounds[-1])
 
 
 def panel_room(kernels: Kernels, batches: Sequence[Batch]) -> int:
@@ -34,7 +35,7 @@ def new_panel(kernels: Kernels, batch: Batch, width: int, *, exact: bool) -> Ten
     """
     stride = (-(-width // 16) | 1) * 16
     dtype = torch.float32 if exact else kernels.panel_dtype(batch.x.dtype)
-    return batch.x.new_empty_strided((batch.docs, width), (stride, 1), dtype=dtype)
+    return empty(batch.x, (batch.docs, stride), dtype)[:, :width]
 
 
 def add_products(

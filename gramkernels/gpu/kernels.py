@@ -85,7 +85,7 @@ def fused_kernel(
     thin: tl.tensor, thin_row: tl.tensor, thin_col: tl.tensor, m: tl.tensor,
     wide: tl.tensor, wide_row: tl.tensor, wide_col: tl.tensor, n: tl.tensor,
     root: tl.tensor, root_row: tl.tensor,
-    slots: tl.tensor, count: tl.tensor,
+    slots: tl.tensor, count: tl.tensor, pitch: tl.tensor,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
     OPERAND: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -115,18 +115,18 @@ def fused_kernel(
             tiles *= _load(root, rows, root_row, m, cols, 1, n)[None, :, :]
         features = tl.reshape(tiles.to(OPERAND), (ROWS, COLS * COLS))
         gram = tl.dot(features, tl.trans(features), gram, input_precision=PRECISION)
-    _add_to(slots + tl.program_id(0) * count * count, gram, docs, count, docs, count)
+    _add_to(slots + tl.program_id(0) * count * pitch, gram, docs, count, docs, pitch)
 
 
 @triton.jit
 def dot_kernel(
     f: tl.tensor, f_row: tl.tensor, f_col: tl.tensor, n: tl.tensor,
     g: tl.tensor, g_row: tl.tensor, g_col: tl.tensor, m: tl.tensor,
-    diag: tl.tensor, width: tl.tensor, span: tl.tensor, slots: tl.tensor, LOWER: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+    diag: tl.tensor, width: tl.tensor, span: tl.tensor, slots: tl.tensor, pitch: tl.tensor,
+    LOWER: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
     OPERAND: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile of (f * diag) @ g.T over the s-th `span` of columns, added to slots[s] (n, m).
+    """One tile of (f * diag) @ g.T over the s-th `span` of columns, added to slots[s] (n, pitch).
 
     With LOWER, tiles above the diagonal are left out.
     """
@@ -143,26 +143,26 @@ def dot_kernel(
             left = left.to(tl.float32) * tl.load(diag + shared, shared < width, 0.0)[None, :]
         right = tl.trans(_load(g, cols, g_row, m, shared, g_col, width).to(OPERAND))
         tile = tl.dot(left.to(OPERAND), right, tile, input_precision=PRECISION)
-    _add_to(slots + split.to(tl.int64) * n * m, tile, rows, n, cols, m)
+    _add_to(slots + split.to(tl.int64) * n * pitch, tile, rows, n, cols, pitch)
 
 
 @triton.jit
 def reduce_kernel(
-    slots: tl.tensor, count: tl.tensor, out: tl.tensor, n: tl.tensor, m: tl.tensor,
+    slots: tl.tensor, count: tl.tensor, pitch: tl.tensor, out: tl.tensor, n: tl.tensor, m: tl.tensor,
     LOWER: tl.constexpr, ADD: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile of the sum of `count` slots (n, m). With LOWER, their lower triangle is mirrored."""
+    """One tile of the sum of `count` slots (n, pitch). LOWER mirrors their lower triangle."""
     col_tiles = tl.cdiv(m, COLS)
     rows = tl.program_id(0) // col_tiles * ROWS + tl.arange(0, ROWS)
     cols = tl.program_id(0) % col_tiles * COLS + tl.arange(0, COLS)
     i, j = rows[:, None].to(tl.int64), cols[None, :].to(tl.int64)
     inside, places = (i < n) & (j < m), i * m + j
-    sources = tl.maximum(i, j) * m + tl.minimum(i, j) if LOWER else places
+    sources = tl.maximum(i, j) * pitch + tl.minimum(i, j) if LOWER else i * pitch + j
     total = tl.zeros((ROWS, COLS), slots.dtype.element_ty)
     for first in range(0, count, DEPTH):
         slot = (first + tl.arange(0, DEPTH))[:, None, None]
-        offsets = slot.to(tl.int64) * n * m + sources[None, :, :]
+        offsets = slot.to(tl.int64) * n * pitch + sources[None, :, :]
         total += tl.sum(tl.load(slots + offsets, (slot < count) & inside[None, :, :], 0.0), 0)
     if ADD:
         total += tl.load(out + places, inside)

@@ -58,7 +58,7 @@ class _Plan:
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         tile = self.tile
         constants.update(ROWS=tile.rows, COLS=tile.cols, DEPTH=tile.depth)
-        constants.update(num_warps=tile.warps, num_stages=tile.stages)
+        constants.update(num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True)
         if all(grid):
             run(self, kernel, grid, args, constants)
 
@@ -79,6 +79,14 @@ def _rows(matrix: Tensor | None) -> tuple[Tensor | None, int]:
     return matrix, 0 if matrix is None else matrix.stride(0)
 
 
+def _aligned(*tensors: Tensor) -> bool:
+    """Whether Triton can tell that whole rows move in 16-byte pieces."""
+    return all(
+        t.stride(-1) == 1 and not any(v % 16 for v in (t.data_ptr(), t.shape[-1], *t.stride()[:-1]))
+        for t in tensors
+    )
+
+
 def _operand(first: Tensor, second: Tensor) -> torch.dtype:
     """16-bit if either is."""
     return panel_dtype(second.dtype if first.dtype == torch.float32 else first.dtype)
@@ -96,7 +104,7 @@ def sweep(cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
         if out is None or thin is None:
             continue
         docs, m, n = out.shape
-        plan = _Plan(tiles.sweep_name(m), wide, _operand(wide, thin))
+        plan = _Plan(tiles.sweep_name(m, aligned=_aligned(thin, wide, out)), wide, _operand(wide, thin))
         col_tiles, shares = _cdiv(n, plan.tile.cols), None
         if weight is not None:
             shares = weight.new_empty(col_tiles, wide.shape[0], m)
@@ -140,8 +148,8 @@ def _dot(
     f: Tensor, g: Tensor, diag: Tensor | None, slots: Tensor, dtype: torch.dtype, *, lower: bool
 ) -> int:
     """Add (f * diag) @ g.T, split by columns, to the first few `slots`. Returns how many."""
-    count, n, m = slots.shape
-    plan = _Plan(tiles.dot_name(n, m), f, dtype)
+    count, n, m = slots.shape[0], f.shape[0], g.shape[0]
+    plan = _Plan(tiles.dot_name(n, m, aligned=_aligned(f, g, slots)), f, dtype)
     tile, step, used = plan.tile, count * _SPAN[dtype != torch.float32], 0
     for start in range(0, f.shape[1], step):
         left, right, weights = f, g, diag
@@ -151,32 +159,33 @@ def _dot(
         width = left.shape[1]
         span = max(_cdiv(width, count * tile.depth), 4) * tile.depth
         grid = _cdiv(n, tile.rows) * _cdiv(m, tile.cols), _cdiv(width, span)
-        args = *_strided(left, 0), *_strided(right, 0), weights, width, span, slots
+        args = *_strided(left, 0), *_strided(right, 0), weights, width, span, slots, slots.shape[2]
         plan.launch(kernels.dot_kernel, grid, *args, LOWER=lower, **plan.arithmetic())
         used = max(used, grid[1])
     return used
 
 
 def _reduce(slots: Tensor, out: Tensor, *, lower: bool, add: bool) -> None:
-    count, n, m = slots.shape
+    (count, _, pitch), (n, m) = slots.shape, out.shape
     plan = _Plan(tiles.reduce_name(count), slots, torch.float32)
     grid = (_cdiv(n, plan.tile.rows) * _cdiv(m, plan.tile.cols),)
-    plan.launch(kernels.reduce_kernel, grid, slots, count, out, n, m, LOWER=lower, ADD=add)
+    plan.launch(kernels.reduce_kernel, grid, slots, count, pitch, out, n, m, LOWER=lower, ADD=add)
 
 
 class Sums:
     """Has a slot for each split of the columns: enough for two programs on every processor."""
 
-    def __init__(self, like: Tensor, rows: int, cols: int | None, work: int | None = None) -> None:
+    def __init__(self, like: Tensor, rows: int, cols: int | None, width: int, tokens: int | None = None) -> None:
         self._lower, cols = cols is None, rows if cols is None else cols
-        small = work is not None and work <= tiles.FUSED_WORK and rows <= tiles.FUSED_DOCS
+        small = tokens is not None and tokens * width <= tiles.FUSED_WORK and rows <= tiles.FUSED_DOCS
         self.fuses = self._lower and small
-        plan = _Plan(tiles.dot_name(rows, cols), like, panel_dtype(like.dtype))
+        plan = _Plan(tiles.dot_name(rows, cols, aligned=True), like, panel_dtype(like.dtype))
         down, across = _cdiv(rows, plan.tile.rows), _cdiv(cols, plan.tile.cols)
         programs = down * (down + 1) // 2 if self._lower else down * across
         count = max(2 * plan.chip.processors // programs, 1)
         dtype = torch.float64 if like.dtype == torch.float32 else torch.float32
-        self._slots, self._used = like.new_zeros(count, rows, cols, dtype=dtype), 1
+        self._slots = like.new_zeros(count, rows, _cdiv(cols, 16) * 16, dtype=dtype)
+        self._shape, self._used = (rows, cols), 1
 
     def add(self, f: Tensor, g: Tensor, diag: Tensor | None = None) -> None:
         dtype = _native(f, g) if diag is None else _operand(f, g)
@@ -187,16 +196,16 @@ class Sums:
         assert thin is not None
         if weight is not None:
             _project(wide, weight, projected)
-        count, docs, _ = self._slots.shape
-        plan = _Plan(tiles.fused_name(docs), wide, _operand(wide, thin))
+        count, docs, pitch = self._slots.shape
+        plan = _Plan("fused", wide, _operand(wide, thin))
         side = plan.tile.cols
         programs = min(count, _cdiv(thin.shape[1], side) * _cdiv(wide.shape[1], side))
-        args = cu_seqlens, *_strided(thin, 1), *_strided(wide, 1), *_rows(root), self._slots, docs
-        plan.launch(kernels.fused_kernel, (programs,), *args, **plan.arithmetic())
+        args = cu_seqlens, *_strided(thin, 1), *_strided(wide, 1), *_rows(root)
+        plan.launch(kernels.fused_kernel, (programs,), *args, self._slots, docs, pitch, **plan.arithmetic())
         self._used = max(self._used, programs)
 
     def result(self) -> Tensor:
-        out = self._slots.new_empty(self._slots.shape[1:], dtype=torch.float32)
+        out = self._slots.new_empty(self._shape, dtype=torch.float32)
         _reduce(self._slots[: self._used], out, lower=self._lower, add=False)
         return out
 

@@ -21,16 +21,15 @@ class Tile:
 # name: (for 16-bit operands, for float32). Every entry compiles with no spills, and in 99 KiB of
 # shared memory, the least among NVIDIA's chips since Ampere.
 TILES = {
-    "sweep16": (Tile(16, 256, 64, 8), Tile(16, 128, 16, 8)),
+    "sweep16": (Tile(16, 256, 32, 8), Tile(16, 128, 16, 8)),
     "sweep32": (Tile(32, 128, 64, 8), Tile(32, 64, 16, 8)),
     "sweep64": (Tile(64, 128, 32, 8), Tile(64, 64, 16, 8)),
     "sweep128": (Tile(128, 128, 32, 8), Tile(64, 64, 16, 8)),
-    "fused16": (Tile(16, 16, 16, 8, 2), Tile(16, 16, 16, 8, 1)),
-    "fused32": (Tile(32, 16, 16, 16, 1), Tile(32, 16, 16, 16, 1)),
+    "fused": (Tile(16, 16, 16, 8, 2), Tile(16, 16, 16, 8, 1)),
     "project16": (Tile(64, 16, 64), Tile(64, 16, 16)),
     "project32": (Tile(64, 32, 64), Tile(64, 32, 16)),
     "dot32": (Tile(32, 32, 64), Tile(32, 32, 32)),
-    "dot64": (Tile(64, 64, 64), Tile(64, 64, 16, 8)),
+    "dot64": (Tile(64, 64, 32, 4, 4), Tile(64, 64, 16, 8)),
     "dot128": (Tile(128, 128, 32, 8, 4), Tile(64, 64, 16, 8)),
     "reduce_few": (Tile(32, 32, 1, 4, 1),) * 2,
     "reduce_many": (Tile(4, 16, 16, 4, 1),) * 2,
@@ -39,30 +38,27 @@ TILES = {
 #: Up to this rank a sweep also projects. Beyond it the shares would outweigh a second read.
 PROJECTING_RANK = 32
 #: The fused kernel takes up to this many documents, and multiplications in their outer products.
-FUSED_DOCS, FUSED_WORK = 32, 1 << 28
+FUSED_DOCS, FUSED_WORK = 16, 1 << 28
 
 
 def lookup(name: str, chip: Chip, *, half: bool) -> Tile:
     tile = TILES[name][0 if half else 1]
-    if chip.arch.startswith("gfx"):  # 64 KiB of shared memory, and warps of 64 threads
-        return replace(tile, warps=min(tile.warps, 8), stages=min(tile.stages, 2))
+    if chip.arch.startswith("gfx"):  # 64 KiB of shared memory
+        return replace(tile, stages=min(tile.stages, 2))
     return tile
 
 
-def sweep_name(rows: int) -> str:
-    return f"sweep{_bucket(rows, 128)}"
+def sweep_name(rows: int, *, aligned: bool) -> str:
+    """Tiles of 128 need `aligned` operands: with an address for each element, they would spill."""
+    return f"sweep{_bucket(rows, 128 if aligned else 64)}"
 
 
-def fused_name(docs: int) -> str:
-    return f"fused{_bucket(docs, FUSED_DOCS)}"
-
-
-def dot_name(rows: int, cols: int) -> str:
+def dot_name(rows: int, cols: int, *, aligned: bool) -> str:
     if rows <= 32:
         return "dot32"
     if cols <= 32:
         return f"project{_bucket(cols, 32)}"
-    return "dot128" if min(rows, cols) > 64 and rows * cols > 256 * 256 else "dot64"
+    return "dot128" if aligned and min(rows, cols) > 64 and rows * cols > 256 * 256 else "dot64"
 
 
 def reduce_name(slots: int) -> str:

@@ -67,7 +67,7 @@ class _Gram:
 
     def run(self, kernels: Kernels) -> Tensor:
         f, g = self.f, self.g
-        sums = kernels.sums(f, f.shape[0], None if g is None else g.shape[0])
+        sums = kernels.sums(f, f.shape[0], None if g is None else g.shape[0], f.shape[1])
         sums.add(f, f if g is None else g, self._diagonal(torch.float32))
         return sums.result()
 

@@ -15,6 +15,7 @@ from gramkernels.batch import (
 )
 from gramkernels.checks import add_into, result_dtype
 from gramkernels.interface import Kernels, Sweep
+from gramkernels.memory import empty
 from gramkernels.ops.gram import reference_gram
 from gramkernels.precond import Parts, Precond, flatten
 from gramkernels.registry import register
@@ -116,7 +117,7 @@ class _LinearFeatures(_Linear):
     def run(self, kernels: Kernels) -> Tensor:
         (batch,), root = self.prepare(kernels, symmetric=True)
         x, dy = batch.x, batch.dy
-        out = x.new_empty(batch.docs, dy.shape[1], x.shape[1], dtype=torch.float32)
+        out = empty(x, (batch.docs, dy.shape[1], x.shape[1]))
         kernels.sweep(batch.cu_seqlens, [Sweep(x, dy, root, out)])
         return out.flatten(1)
 

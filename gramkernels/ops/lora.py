@@ -21,6 +21,7 @@ from gramkernels.batch import (
 )
 from gramkernels.checks import add_into, check_float, require_tensors, result_dtype
 from gramkernels.interface import Kernels, Sweep
+from gramkernels.memory import empty
 from gramkernels.ops.gram import reference_gram
 from gramkernels.precond import Parts, Precond, flatten
 from gramkernels.registry import register
@@ -187,7 +188,7 @@ def _write_features(kernels: Kernels, batch: Batch, sides: list[_Side], out: Ten
         )
         for side in sides
     )
-    u, v = narrow.weight.new_zeros(2, tokens, rank).unbind()
+    u, v = empty(out, (2, tokens, rank)).zero_().unbind()
     first, second = (batch.dy, batch.x) if narrow.signal else (batch.x, batch.dy)
     sweeps = [
         Sweep(first, weight=narrow.weight, projected=u),
@@ -214,7 +215,7 @@ class _LoraFeatures(_Lora):
 
     def run(self, kernels: Kernels) -> Tensor:
         batch = self.signals[0].pack()
-        out = batch.x.new_empty(batch.docs, self.width, dtype=torch.float32)
+        out = empty(batch.x, (batch.docs, self.width))
         return _write_features(kernels, batch, self.sides(symmetric=True), out)
 
 
@@ -252,7 +253,7 @@ class _LoraGram(_Lora):
         on_broad, on_narrow = [], []
         for batch in batches:
             first, second = (batch.dy, batch.x) if narrow.signal else (batch.x, batch.dy)
-            u, v = narrow.weight.new_zeros(2, first.shape[0], self.a.shape[0]).unbind()
+            u, v = empty(first, (2, first.shape[0], self.a.shape[0])).zero_().unbind()
             kernels.sweep(batch.cu_seqlens, [Sweep(first, weight=narrow.weight, projected=u)])
             on_broad.append(Sweep(second, u, broad.root, None, broad.weight, v))
             on_narrow.append(Sweep(first, v, narrow.root))

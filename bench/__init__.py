@@ -1,0 +1,1 @@
+"""Benchmarks and reports. Run them from the repository root."""

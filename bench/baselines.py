@@ -1,0 +1,93 @@
+"""The same results in plain torch, each written the way it runs fastest."""
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from bench.inputs import Layer
+
+
+def padded(layer: Layer) -> tuple[Tensor, Tensor]:
+    """x and dy as (N, T, d). Baselines that need this get it before their clock starts."""
+    x, dy = (pad_sequence(t.split(layer.lengths), batch_first=True) for t in layer[:2])
+    return x, dy
+
+
+def lora_gradients(x: Tensor, dy: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    g_a = torch.einsum("ntr,nti->nri", dy @ b.to(x.dtype), x)
+    g_b = torch.einsum("nto,ntr->nor", dy, x @ a.to(x.dtype).T)
+    return g_a, g_b
+
+
+def lora_einsum(x: Tensor, dy: Tensor, a: Tensor, b: Tensor, p_a: Tensor, p_b: Tensor) -> Tensor:
+    """Forms both gradients of every padded document, and contracts them."""
+    g_a, g_b = lora_gradients(x, dy, a, b)
+    on_a = torch.einsum("nri,mri->nm", g_a * p_a.to(x.dtype), g_a)
+    return on_a + torch.einsum("nor,mor->nm", g_b * p_b.to(x.dtype), g_b)
+
+
+def lora_features_einsum(
+    x: Tensor, dy: Tensor, a: Tensor, b: Tensor, p_a: Tensor, p_b: Tensor
+) -> Tensor:
+    g_a, g_b = lora_gradients(x, dy, a, b)
+    g_a, g_b = g_a * p_a.sqrt().to(x.dtype), g_b * p_b.sqrt().to(x.dtype)
+    return torch.cat([g_a.flatten(1), g_b.mT.flatten(1)], 1)
+
+
+def lora_loop(layer: Layer) -> Tensor:
+    """No padding: one mm a document and factor, straight into the features, then one matmul."""
+    x, dy, a, b, _, (p_a, p_b) = layer
+    lengths, rank = layer.lengths, len(a)
+    features = x.new_empty(len(lengths), a.numel() + b.numel())
+    for thin, wide, out in [
+        (dy @ b.to(x.dtype), x, features[:, : a.numel()]),
+        (x @ a.to(x.dtype).T, dy, features[:, a.numel() :]),
+    ]:
+        rows = out.unflatten(1, (rank, -1))
+        for u, v, row in zip(thin.split(lengths), wide.split(lengths), rows, strict=True):
+            torch.mm(u.T, v, out=row)
+    features *= torch.cat([p_a.flatten(), p_b.T.flatten()]).sqrt().to(x.dtype)
+    return features @ features.T
+
+
+def linear_features_einsum(x: Tensor, dy: Tensor) -> Tensor:
+    return torch.einsum("nto,nti->noi", dy, x).flatten(1)
+
+
+def linear_einsum(x: Tensor, dy: Tensor) -> Tensor:
+    features = linear_features_einsum(x, dy)
+    return features @ features.T
+
+
+def linear_token_pairs(x: Tensor, dy: Tensor) -> Tensor:
+    docs, length = x.shape[:2]
+    x, dy = x.flatten(0, 1), dy.flatten(0, 1)
+    return (x @ x.T).mul_(dy @ dy.T).view(docs, length, docs, length).sum((1, 3))
+
+
+def blocks_of(gram: Tensor, subsets: Tensor) -> Tensor:
+    return gram[subsets[:, :, None], subsets[:, None]]
+
+
+def _ridges(blocks: Tensor, lambda0: Tensor) -> Tensor:
+    return blocks.diagonal(dim1=1, dim2=2).mean(1)[:, None] * lambda0
+
+
+def ridge_solves(blocks: Tensor, lambda0: Tensor) -> Tensor:
+    """A batched float64 solve for each λ: (K, L, S)."""
+    blocks = blocks.double()
+    ones = torch.ones_like(blocks[:, 0])
+    shifted = (blocks + (ridge[:, None] * ones).diag_embed() for ridge in _ridges(blocks, lambda0).T)
+    return torch.stack([torch.linalg.solve(matrix, ones) for matrix in shifted], 1)
+
+
+def ridge_eigh(blocks: Tensor, lambda0: Tensor) -> Tensor:
+    """One batched float64 eigendecomposition for all λ: (K, L, S)."""
+    values, vectors = torch.linalg.eigh(blocks.double())
+    ridges = _ridges(blocks.double(), lambda0)
+    return (vectors.sum(1, keepdim=True) / (values[:, None] + ridges[:, :, None])) @ vectors.mT
+
+
+def ridge_scores(gram: Tensor, subsets: Tensor, x: Tensor) -> Tensor:
+    """In float32, from rows of the symmetric Gram."""
+    return x.float() @ gram[subsets]

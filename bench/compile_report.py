@@ -1,0 +1,109 @@
+"""Compiles every Triton kernel and tile for one target, with no GPU, and prints what each needs.
+
+python -m bench.compile_report sm_90 [--json]
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+import gramkernels
+from bench.configurations import configurations
+from gramkernels.gpu import launch, tiles
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+def launches(arch: str) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """What the ops would launch on `arch`, recorded from CPU tensors."""
+    with (
+        mock.patch.object(launch, "run") as run,
+        mock.patch.object(launch, "INTERPRETED", True),
+        mock.patch.object(launch, "chip_of", lambda device: tiles.Chip(arch, 132)),
+        gramkernels.use_backend("triton"),
+    ):
+        for _, call, shape, dtype in configurations():
+            call(shape.layer(dtype))
+            for recorded in run.call_args_list:
+                yield f"{shape} {dtype}", recorded.args
+            run.reset_mock()
+
+
+def compile_all(arch: str) -> Iterator[dict[str, Any]]:
+    target, seen = TARGETS[arch], set()
+    backend = make_backend(target)
+    for case, (plan, kernel, _, args, constants) in launches(arch):
+        # Binding as the JIT does gives the compiler the same alignment hints.
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        bound, specialization, options = bind(*args, **constants)
+        key = kernel.__name__, str(specialization), str(options)
+        if key in seen:
+            continue
+        seen.add(key)
+        options, *source = kernel._pack_args(backend, constants, bound, specialization, options)
+        compiled = triton.compile(ASTSource(kernel, *source), target, vars(options))
+        yield {
+            "kernel": kernel.__name__,
+            "tile": plan.name,
+            "operand": str(constants.get("OPERAND", "")),
+            "case": case,
+            "shared": compiled.metadata.shared,
+            **(_amd(compiled.asm["amdgcn"]) if arch == "gfx942" else _nvidia(compiled.asm["ptx"], target)),
+        }
+
+
+def _number(pattern: str, text: str) -> int:
+    return int(re.findall(pattern, text)[0])
+
+
+def _nvidia(ptx: str, target: GPUTarget) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        arch = re.findall(r"\.target (\w+)", ptx)[0]
+        command = [get_ptxas(target.arch).path, "-v", f"--gpu-name={arch}", "kernel.ptx"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return {
+        "registers": _number(r"Used (\d+) registers", log),
+        "spills": _number(r"(\d+) bytes spill stores", log),
+        "matrix": next((name for name in ("wgmma", "mma.sync") if name in ptx), ""),
+        "tf32": "tf32" in ptx,
+        "pipelined": "cp.async" in ptx,
+    }
+
+
+def _amd(assembly: str) -> dict[str, Any]:
+    return {
+        "registers": _number(r"\.vgpr_count:\s+(\d+)", assembly),
+        "spills": _number(r"\.vgpr_spill_count:\s+(\d+)", assembly),
+        "matrix": "mfma" if "v_mfma" in assembly else "",
+        "tf32": "xf32" in assembly,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("--json", action="store_true", help="print JSON Lines")
+    args = parser.parse_args()
+    for row in compile_all(args.target):
+        print(json.dumps(row) if args.json else "  ".join(f"{k}={v}" for k, v in row.items()))
+
+
+if __name__ == "__main__":
+    main()
