@@ -77,7 +77,9 @@ def ridge_solves(blocks: Tensor, lambda0: Tensor) -> Tensor:
     """A batched float64 solve for each λ: (K, L, S)."""
     blocks = blocks.double()
     ones = torch.ones_like(blocks[:, 0])
-    shifted = (blocks + (ridge[:, None] * ones).diag_embed() for ridge in _ridges(blocks, lambda0).T)
+    shifted = (
+        blocks + (ridge[:, None] * ones).diag_embed() for ridge in _ridges(blocks, lambda0).T
+    )
     return torch.stack([torch.linalg.solve(matrix, ones) for matrix in shifted], 1)
 
 

@@ -35,7 +35,7 @@ def launches(arch: str) -> Iterator[tuple[str, tuple[Any, ...]]]:
     with (
         mock.patch.object(launch, "run") as run,
         mock.patch.object(launch, "INTERPRETED", True),
-        mock.patch.object(launch, "chip_of", lambda device: tiles.Chip(arch, 132)),
+        mock.patch.object(launch, "chip_of", return_value=tiles.Chip(arch, 132)),
         gramkernels.use_backend("triton"),
     ):
         for _, call, shape, dtype in configurations():
@@ -64,7 +64,11 @@ def compile_all(arch: str) -> Iterator[dict[str, Any]]:
             "operand": str(constants.get("OPERAND", "")),
             "case": case,
             "shared": compiled.metadata.shared,
-            **(_amd(compiled.asm["amdgcn"]) if arch == "gfx942" else _nvidia(compiled.asm["ptx"], target)),
+            **(
+                _amd(compiled.asm["amdgcn"])
+                if arch == "gfx942"
+                else _nvidia(compiled.asm["ptx"], target)
+            ),
         }
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,7 +52,29 @@ class Shape:
     def layer(self, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Layer:
         bounds = [0, *itertools.accumulate(self.lengths())]
         torch.manual_seed(0)
-        x, dy = (torch.randn(bounds[-1], d, dtype=dtype, device=device) for d in (self.d_in, self.d_out))
+        x, dy = (
+            torch.randn(bounds[-1], d, dtype=dtype, device=device) for d in (self.d_in, self.d_out)
+        )
         a = torch.randn(self.rank, self.d_in, device=device) / self.d_in**0.5
         b = torch.randn(self.d_out, self.rank, device=device) / self.d_out**0.5
         return Layer(x, dy, a, b, torch.tensor(bounds), (torch.rand_like(a), torch.rand_like(b)))
+
+
+def draw_shapes(count: int, seed: int, *, ragged: bool) -> list[Shape]:
+    """Log-uniform over ranks 4 to 128, widths 512 to 14,336, 8 to 4,096 documents and 16 to
+    2,048 tokens, less what einsum cannot do in a few seconds and gigabytes. Half divide nothing.
+    """
+    generator, shapes = random.Random(2 * seed + ragged), []
+
+    def draw(low: int, high: int, step: int = 1) -> int:
+        return round(math.exp(generator.uniform(math.log(low), math.log(high))) / step) * step
+
+    while len(shapes) < count:
+        odd = len(shapes) % 2
+        docs, longest = draw(8, 4096), draw(32 if ragged else 16, 2048)
+        d_in, d_out = (draw(512, 14336, 1 if odd else 128) for _ in range(2))
+        rank = draw(4, 128) if odd else 2 ** generator.randint(2, 7)
+        padded, features = docs * longest * (d_in + d_out), docs * rank * (d_in + d_out)
+        if max(padded, 3 * features) < 4e8 and 4 * padded * rank + 2 * docs * features < 3e11:
+            shapes.append(Shape(docs, d_in, d_out, (16, longest) if ragged else longest, rank))
+    return shapes

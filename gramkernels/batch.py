@@ -1,5 +1,6 @@
 """A layer's inputs and output gradients for a batch of documents, dense or packed."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ class Batch(NamedTuple):
 
 
 class Signals(NamedTuple):
-    """A batch as the caller gave it. `suffix` tells the second batch's arguments from the first's."""
+    """A batch as the caller gave it. `suffix` ends the names of its arguments."""
 
     x: Tensor
     dy: Tensor
@@ -72,7 +73,9 @@ class Signals(NamedTuple):
         return Batch(x, dy, cu_seqlens, bounds)
 
 
-def both(first: Signals, x2: Tensor | None, dy2: Tensor | None, cu2: Tensor | None) -> list[Signals]:
+def both(
+    first: Signals, x2: Tensor | None, dy2: Tensor | None, cu2: Tensor | None
+) -> list[Signals]:
     """The one batch of a square block, or the two of a rectangular one."""
     if x2 is None and dy2 is None and cu2 is None:
         return [first]
@@ -87,7 +90,9 @@ def block_shape(signals: list[Signals]) -> tuple[int, int]:
     return rows, signals[1].check(signals[0]) if len(signals) > 1 else rows
 
 
-def require_signals(x: Tensor, dy: Tensor, cu_seqlens: Tensor | None, other: Other | None = None) -> tuple[Tensor | None, ...]:
+def require_signals(
+    x: Tensor, dy: Tensor, cu_seqlens: Tensor | None, other: Other | None = None
+) -> tuple[Tensor | None, ...]:
     """Check the Python types of a public function's batches, and return `other` as three values."""
     require_tensors(x=x, dy=dy)
     if cu_seqlens is not None:
@@ -103,7 +108,7 @@ def require_signals(x: Tensor, dy: Tensor, cu_seqlens: Tensor | None, other: Oth
 
 def outer_products(left: Tensor, right: Tensor, bounds: list[int]) -> Tensor:
     """left[i].T @ right[i] for each document, in plain torch: (N, m, n)."""
-    lengths = [end - start for start, end in zip(bounds, bounds[1:], strict=False)]
+    lengths = [end - start for start, end in itertools.pairwise(bounds)]
     if len(set(lengths)) > 1:
         pairs = zip(left.split(lengths), right.split(lengths), strict=True)
         return torch.stack([u.T @ v for u, v in pairs])

@@ -78,7 +78,9 @@ def matmul(f: Tensor, g: Tensor) -> Tensor:
 class Sums:
     fuses = False
 
-    def __init__(self, like: Tensor, rows: int, cols: int | None, width: int, tokens: int | None = None) -> None:
+    def __init__(
+        self, like: Tensor, rows: int, cols: int | None, width: int, tokens: int | None = None
+    ) -> None:
         self._lower = cols is None
         dtype = torch.float32 if width <= _FLOAT32_WIDTH else torch.float64
         self._sums = empty(like, (rows, rows if cols is None else cols), dtype).zero_()
@@ -87,7 +89,9 @@ class Sums:
         _call(_C.dot, _matrix(f), _matrix(g), _address(diag), _matrix(self._sums), self._lower)
 
     def result(self) -> Tensor:
-        out = self._sums if self._sums.dtype == torch.float32 else empty(self._sums, self._sums.shape)
+        out = (
+            self._sums if self._sums.dtype == torch.float32 else empty(self._sums, self._sums.shape)
+        )
         _call(_C.finish, _matrix(self._sums), _matrix(out), self._lower)
         return out
 

@@ -60,7 +60,9 @@ class Kernels(Protocol):
     def matmul(self, f: Tensor, g: Tensor) -> Tensor:
         """f @ g.T in float32."""
 
-    def sums(self, like: Tensor, rows: int, cols: int | None, width: int, tokens: int | None = None) -> Sums:
+    def sums(
+        self, like: Tensor, rows: int, cols: int | None, width: int, tokens: int | None = None
+    ) -> Sums:
         """A zero block for inputs like `like`. With no `cols` it is symmetric.
 
         Each document has `width` features, which are outer products over `tokens` if that is given.

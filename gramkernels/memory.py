@@ -20,6 +20,9 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float32
     tensor = like.new_empty(shape, dtype=dtype)
     if _libc and tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu:
         skip = -tensor.data_ptr() % _HUGE_PAGE
-        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), (tensor.nbytes - skip) & -_HUGE_PAGE
+        start, size = (
+            ctypes.c_void_p(tensor.data_ptr() + skip),
+            (tensor.nbytes - skip) & -_HUGE_PAGE,
+        )
         _libc.madvise(start, ctypes.c_size_t(size), _ADVICE)
     return tensor

@@ -62,7 +62,9 @@ def add_products(
         height, width = _tile(m, n, room, kernels.PANEL_COLUMNS)
     else:
         height, width = min(m, max(room // n, 1)), n
-    panels = [new_panel(kernels, batch, height * width, exact=factor is not None) for batch in batches]
+    panels = [
+        new_panel(kernels, batch, height * width, exact=factor is not None) for batch in batches
+    ]
     for row in range(0, m, height):
         for col in range(0, n, width):
             shape = min(height, m - row), min(width, n - col)

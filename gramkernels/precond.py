@@ -86,7 +86,7 @@ _roots = WeakTensorKeyDictionary()
 
 
 def check_diagonal(name: str, diag: Tensor) -> None:
-    """On a GPU the check waits for the device, so a tensor is checked again only once it changes."""
+    """A check waits for a GPU, so there a tensor is checked again only once it changes."""
     if diag.is_cpu or diag.is_inference():
         check_non_negative(name, diag)
     elif _checked_versions.get(diag) != diag._version:

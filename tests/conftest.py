@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    torch.set_num_threads(1)  # The workers have a core each. Tests of threads set their own.
 
 settings.register_profile(
     "seeded",

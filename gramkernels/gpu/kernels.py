@@ -60,7 +60,7 @@ def sweep_kernel(
         weights = tl.trans(_load(weight, rows, weight_row, m, cols, 1, n).to(OPERAND))
         shares += col_tile.to(tl.int64) * share_size + start * m
 
-    # The tile is held transposed: Hopper's warp-group instructions need 64 rows, which a rank lacks.
+    # The tile is held transposed: Hopper's matrix instructions need 64 rows, which a rank lacks.
     tile = tl.zeros((COLS, ROWS), tl.float32)
     for first in range(0, length, DEPTH):
         tokens = first + tl.arange(0, DEPTH)
@@ -105,7 +105,10 @@ def fused_kernel(
         tiles = tl.zeros((ROWS, COLS, COLS), tl.float32)
         for first in range(0, longest, DEPTH):
             steps = first + tl.arange(0, DEPTH)[None, :]
-            tokens, live = (starts[:, None] + steps)[:, :, None], (steps < lengths[:, None])[:, :, None]
+            tokens, live = (
+                (starts[:, None] + steps)[:, :, None],
+                (steps < lengths[:, None])[:, :, None],
+            )
             i, j = rows[None, None, :], cols[None, None, :]
             u = tl.load(thin + tokens * thin_row + i.to(tl.int64) * thin_col, live & (i < m), 0.0)
             v = tl.load(wide + tokens * wide_row + j.to(tl.int64) * wide_col, live & (j < n), 0.0)
@@ -152,7 +155,7 @@ def reduce_kernel(
     LOWER: tl.constexpr, ADD: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile of the sum of `count` slots (n, pitch). LOWER mirrors their lower triangle."""
+    """One tile of the sum of `count` slots (n, pitch). LOWER mirrors the lower triangle."""
     col_tiles = tl.cdiv(m, COLS)
     rows = tl.program_id(0) // col_tiles * ROWS + tl.arange(0, ROWS)
     cols = tl.program_id(0) % col_tiles * COLS + tl.arange(0, COLS)

@@ -30,7 +30,9 @@ def chip_of(device: torch.device) -> tiles.Chip:
     if device.type != "cuda":
         return tiles.Chip("interpreter", 2)
     found = torch.cuda.get_device_properties(device)
-    arch = found.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{found.major}{found.minor}"
+    arch = (
+        found.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{found.major}{found.minor}"
+    )
     return tiles.Chip(arch, found.multi_processor_count)
 
 
@@ -104,7 +106,9 @@ def sweep(cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
         if out is None or thin is None:
             continue
         docs, m, n = out.shape
-        plan = _Plan(tiles.sweep_name(m, aligned=_aligned(thin, wide, out)), wide, _operand(wide, thin))
+        plan = _Plan(
+            tiles.sweep_name(m, aligned=_aligned(thin, wide, out)), wide, _operand(wide, thin)
+        )
         col_tiles, shares = _cdiv(n, plan.tile.cols), None
         if weight is not None:
             shares = weight.new_empty(col_tiles, wide.shape[0], m)
@@ -175,9 +179,13 @@ def _reduce(slots: Tensor, out: Tensor, *, lower: bool, add: bool) -> None:
 class Sums:
     """Has a slot for each split of the columns: enough for two programs on every processor."""
 
-    def __init__(self, like: Tensor, rows: int, cols: int | None, width: int, tokens: int | None = None) -> None:
+    def __init__(
+        self, like: Tensor, rows: int, cols: int | None, width: int, tokens: int | None = None
+    ) -> None:
         self._lower, cols = cols is None, rows if cols is None else cols
-        small = tokens is not None and tokens * width <= tiles.FUSED_WORK and rows <= tiles.FUSED_DOCS
+        small = (
+            tokens is not None and tokens * width <= tiles.FUSED_WORK and rows <= tiles.FUSED_DOCS
+        )
         self.fuses = self._lower and small
         plan = _Plan(tiles.dot_name(rows, cols, aligned=True), like, panel_dtype(like.dtype))
         down, across = _cdiv(rows, plan.tile.rows), _cdiv(cols, plan.tile.cols)
@@ -201,7 +209,9 @@ class Sums:
         side = plan.tile.cols
         programs = min(count, _cdiv(thin.shape[1], side) * _cdiv(wide.shape[1], side))
         args = cu_seqlens, *_strided(thin, 1), *_strided(wide, 1), *_rows(root)
-        plan.launch(kernels.fused_kernel, (programs,), *args, self._slots, docs, pitch, **plan.arithmetic())
+        plan.launch(
+            kernels.fused_kernel, (programs,), *args, self._slots, docs, pitch, **plan.arithmetic()
+        )
         self._used = max(self._used, programs)
 
     def result(self) -> Tensor:

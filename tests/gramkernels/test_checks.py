@@ -43,7 +43,10 @@ BLOCKS = [
     ({"other": (DY, DY, GOOD["cu_seqlens"])}, "x2: expected shape (tokens, 4), got (6, 3)"),
     ({"other": (X, DY, torch.tensor([0, 9]))}, "cu_seqlens2: expected a last entry of 6"),
     ({"accumulate": torch.zeros(2, 3)}, "accumulate: expected shape (2, 2), got (2, 3)"),
-    ({"accumulate": torch.zeros(2, 2).half()}, "expected torch.float32 or wider, got torch.float16"),
+    (
+        {"accumulate": torch.zeros(2, 2).half()},
+        "expected torch.float32 or wider, got torch.float16",
+    ),
 ]
 RIDGE = [
     ((torch.ones(2, 3), [[0]], 1), "gram: expected shape (2, 2), got (2, 3)"),

@@ -41,7 +41,10 @@ CASES = {
         [(5, 4), (5, 3), ("k", 3)],
     ),
     "ridge_solve": (lambda k, p: gk.ridge_solve(symmetric(k)[None], p), [("k", 4), ("p", 2)]),
-    "ridge_path": (lambda k, p: gk.ridge_path(symmetric(k), [[0, 3], [2]], p), [("k", 4), ("p", 2)]),
+    "ridge_path": (
+        lambda k, p: gk.ridge_path(symmetric(k), [[0, 3], [2]], p),
+        [("k", 4), ("p", 2)],
+    ),
 }
 
 
@@ -82,7 +85,11 @@ def test_gradients_match_finite_differences(name):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiles_whole_with_gradients(name, dynamic):
     torch.compiler.reset()
-    function, exact, single = CASES[name][0], inputs(name, torch.float64), inputs(name, torch.float32)
+    function, exact, single = (
+        CASES[name][0],
+        inputs(name, torch.float64),
+        inputs(name, torch.float32),
+    )
     compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     actual, expected = compiled(*single), function(*exact)
     assert error(actual, expected) < 1e-5

@@ -51,6 +51,7 @@ def _use(name, patch):
             pytest.skip(f"this processor has no {name}")
         patch.setattr(cpu, "isa", name)
         name = "cpu"
+
     # New tensors start as NaN, so that an entry which no kernel wrote fails the test.
     def poisoned(self, *args, original=torch.Tensor.new_empty, **kwargs):
         out = original(self, *args, **kwargs)

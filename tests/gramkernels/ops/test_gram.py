@@ -6,7 +6,9 @@ from tests.support.layers import DTYPES, assert_close
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("n", "m", "width"), [(1, 1, 1), (7, 33, 301), (70, 5, 50), (270, 260, 19)])
+@pytest.mark.parametrize(
+    ("n", "m", "width"), [(1, 1, 1), (7, 33, 301), (70, 5, 50), (270, 260, 19)]
+)
 def test_matches_float64(device, dtype, n, m, width):
     f, g = torch.randn(n, width).to(device, dtype), torch.randn(width, m).to(device, dtype).T
     weights = torch.rand(width, device=device)

@@ -72,7 +72,10 @@ def test_any_shape(device, lengths, widths, kind):
 
 
 def test_features_are_the_symmetric_root_times_the_gradient(device):
-    x, dy = torch.randn(3, 6, 9, device=device), torch.randn(7, 6, 3, device=device).permute(2, 1, 0)
+    x, dy = (
+        torch.randn(3, 6, 9, device=device),
+        torch.randn(7, 6, 3, device=device).permute(2, 1, 0),
+    )
     left, right = psd(7, torch.float64), psd(9, torch.float64)
     (g,) = linear_gradients(x.flatten(0, 1), dy.flatten(0, 1), torch.arange(4) * 6)
     precond = Kron((left @ left).to(device), (right @ right).to(device))

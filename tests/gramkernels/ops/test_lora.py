@@ -19,10 +19,14 @@ from tests.support.layers import (
 LENGTHS = [5, 0, 37, 1, 18]
 
 
-def check(device, lengths, d_in, d_out, rank, dtype=torch.float32, kinds=("diag", "diag"), other=None):
+def check(
+    device, lengths, d_in, d_out, rank, dtype=torch.float32, kinds=("diag", "diag"), other=None
+):
     x, dy, cu = signals(lengths, d_in, d_out, dtype, device)
     a, b = adapter(rank, d_in, d_out, dtype, device)
-    precond = [preconditioner(k, *w.shape, dtype, device) for k, w in zip(kinds, (a, b), strict=True)]
+    precond = [
+        preconditioner(k, *w.shape, dtype, device) for k, w in zip(kinds, (a, b), strict=True)
+    ]
     grads, settings = lora_gradients(x, dy, cu, a, b, 0.7), {"scale": 0.7, "precond": precond}
     if other:
         other = signals(other, d_in, d_out, dtype, device)

@@ -1,0 +1,129 @@
+"""Models and documents for timing the whole job, and ways to its Gram in plain torch."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import peft
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from bench.inputs import Shape
+
+Docs = list[dict[str, list[int]]]
+
+
+def with_adapter(model: nn.Module, rank: int = 16) -> nn.Module:
+    """LoRA on every linear layer, with no factor zero, as after some training."""
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
+    config.fan_in_fan_out = model.config.model_type == "gpt2"
+    model = peft.get_peft_model(model, config).eval()
+    for name, param in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(param, std=0.01)
+    return model
+
+
+def pretrained(name: str) -> nn.Module:
+    transformers.utils.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def random_gemma(*, toy: bool) -> nn.Module:
+    """Gemma 3 with the sizes of its 1B model, or tiny ones."""
+    names = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"
+    sizes = (64, 16, 32, 1, 8) if toy else (262144, 1152, 6912, 26, 256)
+    config = transformers.Gemma3TextConfig(
+        **dict(zip(names, sizes, strict=True)),
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        sliding_window=512,
+    )
+    torch.manual_seed(0)
+    dtype = torch.float32 if toy else torch.bfloat16
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def random_documents(model: nn.Module, count: int, tokens: tuple[int, int]) -> Docs:
+    generator = torch.Generator().manual_seed(0)
+    return [
+        {"input_ids": torch.randint(model.config.vocab_size, (n,), generator=generator).tolist()}
+        for n in Shape(count, 0, 0, tokens).lengths()
+    ]
+
+
+def trainable(model: nn.Module) -> list[Tensor]:
+    return [param for param in model.parameters() if param.requires_grad]
+
+
+def sorted_batches(docs: Docs, tokens: int) -> Iterator[list[int]]:
+    """Indices of documents of similar length, with at most `tokens` once padded."""
+    order = sorted(range(len(docs)), key=lambda i: -len(docs[i]["input_ids"]))
+    while order:
+        count = max(tokens // len(docs[order[0]]["input_ids"]), 1)
+        yield order[:count]
+        order = order[count:]
+
+
+def collate(docs: Docs) -> dict[str, Tensor]:
+    ids = [torch.tensor(doc["input_ids"]) for doc in docs]
+    labels = pad_sequence(ids, batch_first=True, padding_value=-100)
+    return {
+        "input_ids": labels.clamp(min=0),
+        "attention_mask": (labels >= 0).long(),
+        "labels": labels,
+    }
+
+
+def losses(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+    """Each document's mean loss. Padding is on the right, where a causal model needs no mask."""
+    device = next(model.parameters()).device
+    logits = model(input_ids=batch["input_ids"].to(device), use_cache=False).logits
+    labels = functional.pad(batch["labels"][:, 1:], (0, 1), value=-100).to(device)
+    each = functional.cross_entropy(
+        logits.flatten(0, 1).float(), labels.flatten(), reduction="none"
+    )
+    return each.view_as(labels).sum(1) / (labels >= 0).sum(1)
+
+
+def loop(model: nn.Module, docs: Docs) -> Tensor:
+    """One backward pass a document."""
+    params = trainable(model)
+    features = params[0].new_empty(len(docs), sum(param.numel() for param in params))
+    for doc, row in zip(docs, features, strict=True):
+        grads = torch.autograd.grad(losses(model, collate([doc])).sum(), params)
+        torch.cat([grad.flatten() for grad in grads], out=row)
+    return features @ features.T
+
+
+def plain_passes(model: nn.Module, docs: Docs, tokens: int) -> None:
+    """Forward and backward over length-sorted batches, as in training."""
+    for batch in sorted_batches(docs, tokens):
+        total = losses(model, collate([docs[i] for i in batch])).sum()
+        torch.autograd.grad(total, trainable(model))
+
+
+def einsum_hooks(model: nn.Module, docs: Docs, tokens: int) -> Tensor:
+    """Length-sorted batches, with a hook on each LoRA factor that forms its gradients."""
+    layers = [m for m in model.modules() if isinstance(m, nn.Linear) and m.weight.requires_grad]
+    features = {m: m.weight.new_empty(len(docs), *m.weight.shape) for m in layers}
+    batches, start = list(sorted_batches(docs, tokens)), 0
+
+    def watch(module: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
+        def keep(dy: Tensor) -> None:
+            features[module][start : start + len(dy)] = torch.einsum("nto,nti->noi", dy, args[0])
+
+        output.register_hook(keep)
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_hook(watch))
+        for batch in batches:
+            total = losses(model, collate([docs[i] for i in batch])).sum()
+            torch.autograd.grad(total, trainable(model))
+            start += len(batch)
+    back = torch.tensor([i for batch in batches for i in batch]).argsort()
+    return sum(f.flatten(1) @ f.flatten(1).T for f in features.values())[back][:, back]

@@ -1,0 +1,116 @@
+"""Facts about a model: its wrappers, its trainable parameters, its layers and its limits."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class LoraPair(NamedTuple):
+    """One adapter of one layer. It adds scale · b @ a, each flattened after its first dimension."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside torch.compile and data-parallel wrappers."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrap(inner)
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    """Each parameter that requires grad, once, under its first name."""
+    found: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
+    if not found:
+        raise ValueError(
+            "model: expected trainable parameters, got none with requires_grad. "
+            "Load a PEFT adapter with is_trainable=True."
+        )
+    return found
+
+
+def loaded_class(module: str, name: str) -> Any:
+    """A library's class, or no type at all if it is not imported: then no model can hold one."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is (d_in, d_out)."""
+    return isinstance(module, loaded_class("transformers.pytorch_utils", "Conv1D"))
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def embedding_weights(model: nn.Module) -> set[Tensor]:
+    return {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+
+
+def lora_pairs(model: nn.Module) -> Iterator[LoraPair]:
+    """The PEFT adapters that are one product of two trainable factors."""
+    layer: Any
+    for layer in model.modules():
+        if not isinstance(layer, loaded_class("peft.tuners.lora.layer", "LoraLayer")):
+            continue
+        for name, scale in layer.scaling.items():
+            if name in layer.lora_embedding_A:
+                a, b = layer.lora_embedding_A[name], layer.lora_embedding_B[name]
+            else:
+                a, b = (getattr(f[name], "weight", None) for f in (layer.lora_A, layer.lora_B))
+            if a is None or b is None or not (a.requires_grad and b.requires_grad):
+                continue
+            # Stacked experts and grouped convolutions hold several products in one pair.
+            if len(a) == b[0].numel() == layer.r[name]:
+                yield LoraPair(a, b, float(scale))
+
+
+def transformer_of(model: nn.Module) -> Any:
+    """The outermost transformers model within `model`, or None."""
+    base = loaded_class("transformers.modeling_utils", "PreTrainedModel")
+    return next((module for module in model.modules() if isinstance(module, base)), None)
+
+
+def text_config(model: nn.Module) -> Any:
+    transformer = transformer_of(model)
+    if transformer is None:
+        return None
+    config = transformer.config
+    return config if config.is_encoder_decoder else config.get_text_config()
+
+
+class Limits(NamedTuple):
+    """What a model accepts, as far as it says."""
+
+    vocabulary: int | None
+    context: int | None
+    pad_id: int
+    encoder_decoder: bool
+
+
+def limits(model: nn.Module) -> Limits:
+    config = text_config(model)
+    if config is None:
+        tables = embedding_weights(model)
+        return Limits(max(map(len, tables), default=None), None, 0, False)
+    context = getattr(config, "max_position_embeddings", None) or getattr(
+        config, "max_seq_len", None
+    )
+    rope = getattr(config, "rope_parameters", None) or {}
+    if context and rope.get("rope_type") == "yarn":
+        trained = rope.get("original_max_position_embeddings") or context
+        context = max(context, int(trained * (rope.get("factor") or 1)))
+    pad_id = getattr(config, "pad_token_id", None)
+    return Limits(
+        getattr(config, "vocab_size", None),
+        context if context and context > 0 else None,
+        pad_id if isinstance(pad_id, int) and pad_id >= 0 else 0,
+        config.is_encoder_decoder,
+    )

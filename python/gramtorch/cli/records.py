@@ -1,0 +1,173 @@
+"""Reads a file of documents into records, each with its place in the file."""
+
+import csv
+import hashlib
+import io
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_FORMS = (("messages",), ("prompt", "completion"), ("text",))
+_KEYS = {"id", *(key for form in _FORMS for key in form)}
+_WANTED = "'text', 'prompt' with 'completion', or 'messages'"
+
+Rows = Iterator[tuple[str, Any]]
+
+
+class Record(NamedTuple):
+    place: str  # for errors: the file and the line
+    id: str | None
+    fields: dict[str, Any]  # the keys of exactly one form
+
+    @property
+    def text(self) -> str:
+        """For display."""
+        return " ".join(
+            value if isinstance(value, str) else " ".join(turn["content"] for turn in value)
+            for value in self.fields.values()
+        )
+
+
+def read(path: Path) -> list[Record]:
+    reader = _READERS.get(path.suffix.lower())
+    if reader is None:
+        raise ValueError(f"{path}: expected a name that ends in one of {', '.join(_READERS)}")
+    records = [_record(f"{path}, {where}", row) for where, row in reader(path)]
+    if not records:
+        raise ValueError(f"{path}: expected at least one document, got none")
+    return records
+
+
+def fingerprint(records: Iterable[Record]) -> str:
+    """The same for the same documents in the same order, whatever file they came from."""
+    contents = json.dumps([record.fields for record in records], sort_keys=True, default=str)
+    return hashlib.sha256(contents.encode()).hexdigest()
+
+
+def _record(place: str, row: Any) -> Record:
+    if isinstance(row, str):
+        row = {"text": row}
+    if not isinstance(row, dict):
+        raise ValueError(f"{place}: expected an object with {_WANTED}, got {type(row).__name__}")
+    _check_unique(place, row)
+    row = {key.strip().lower(): value for key, value in row.items() if value is not None}
+    forms = [
+        form for form in _FORMS if set(form) <= row.keys() and any(row[key] != "" for key in form)
+    ]
+    if len(forms) != 1:
+        got = " and ".join(repr(form[0]) for form in forms) or f"no text in the fields {list(row)}"
+        raise ValueError(f"{place}: expected exactly one of {_WANTED}, got {got}")
+    fields = {key: row[key] for key in forms[0]}
+    chat = "messages" in fields or isinstance(fields.get("completion"), list)
+    for key, value in fields.items():
+        if chat:
+            fields[key] = _turns(place, key, value)
+        elif not isinstance(value, str):
+            raise ValueError(f"{place}: expected {key!r} to be a string, got {value!r:.60}")
+    return Record(place, str(row["id"]) if "id" in row else None, fields)
+
+
+def _check_unique(place: str, keys: Iterable[str]) -> None:
+    names = [key.strip().lower() for key in keys]
+    if twice := [name for name in _KEYS if names.count(name) > 1]:
+        raise ValueError(f"{place}: expected one field named {twice[0]!r}, got several")
+
+
+def _turns(place: str, key: str, value: Any) -> list[dict[str, Any]]:
+    turns = _json(place, value) if isinstance(value, str) else value  # as a CSV cell holds them
+    if not isinstance(turns, list) or not all(
+        isinstance(turn, dict) and all(isinstance(turn.get(k), str) for k in ("role", "content"))
+        for turn in turns
+    ):
+        raise ValueError(
+            f"{place}: expected {key!r} to be a list of turns, each with a string 'role' and "
+            f"'content', got {value!r:.60}"
+        )
+    return turns
+
+
+def _decoded(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path}: expected UTF-8, got another encoding at byte {error.start}. Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise ValueError(f"{path}: expected UTF-8 text, got NUL bytes, as in UTF-16")
+    return text
+
+
+def _json(place: str, text: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        _check_unique(place, (key for key, _ in pairs))
+        return dict(pairs)
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{place}: expected JSON, got an error: {error}") from None
+
+
+def _lines(path: Path) -> Rows:
+    for number, line in enumerate(_decoded(path).split("\n"), 1):
+        if line.strip():
+            yield f"line {number}", line
+
+
+def _json_lines(path: Path) -> Rows:
+    return ((where, _json(f"{path}, {where}", line)) for where, line in _lines(path))
+
+
+def _json_array(path: Path) -> Rows:
+    rows = _json(f"{path} (name it .jsonl if it has a document a line)", _decoded(path))
+    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+        yield f"item {number}", row
+
+
+def _table(path: Path) -> Rows:
+    text = _decoded(path)
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
+    with suppress(csv.Error):  # A single column has no delimiter to find.
+        delimiter = csv.Sniffer().sniff(text.lstrip().partition("\n")[0], ",;\t|").delimiter
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    rows = (row for row in reader if any(cell.strip() for cell in row))
+    try:
+        header = next(rows, [])
+        _check_unique(f"{path}, line {reader.line_num}", header)
+        if header and _KEYS.isdisjoint(name.strip().lower() for name in header):
+            raise csv.Error(f"expected a header with {_WANTED}, got {header!r:.80}")
+        for row in rows:
+            if len(row) != len(header):
+                raise csv.Error(
+                    f"expected {len(header)} cells, like the header, got {len(row)}. "
+                    f"Put text that holds {delimiter!r} in double quotes."
+                )
+            yield f"line {reader.line_num}", dict(zip(header, row, strict=True))
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def _parquet(path: Path) -> Rows:
+    import pyarrow.parquet
+
+    with path.open("rb") as file:
+        try:
+            rows = pyarrow.parquet.read_table(file).to_pylist()
+        except ValueError as error:
+            raise ValueError(f"{path}: expected Parquet, got an error: {error}") from None
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+_READERS: dict[str, Callable[[Path], Rows]] = {
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json_array,
+    ".csv": _table,
+    ".tsv": _table,
+    ".parquet": _parquet,
+    ".txt": _lines,
+}

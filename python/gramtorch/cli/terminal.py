@@ -1,0 +1,54 @@
+"""Output to a terminal. Users' text is shown as text, never as markup or control codes."""
+
+import unicodedata
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+
+def visible(text: str) -> str:
+    """One line, with control characters spelt out."""
+    return "".join(
+        ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") or c in _REORDERING else c
+        for c in " ".join(text.split())
+    )
+
+
+_REORDERING = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
+
+
+def say(text: str) -> None:
+    Console().print(Text(visible(text)), soft_wrap=True)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Report bad input in one message, with no traceback."""
+    try:
+        yield
+    except (ValueError, OSError, MemoryError) as error:
+        message = Text.assemble(("Error: ", "bold red"), visible(str(error)))
+        Console(stderr=True).print(message, soft_wrap=True)
+        raise typer.Exit(1) from None
+
+
+@contextmanager
+def progress_bar(count: int) -> Iterator[Callable[[int], None]]:
+    """A bar over `count` documents, which starts again if they need another pass."""
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True)) as bar:
+        task, done = bar.add_task("Gradients", total=count), 0
+
+        def advance(documents: int) -> None:
+            nonlocal done
+            done += documents
+            passes, rest = divmod(done - 1, count)
+            name = f"Gradients, pass {passes + 1}" if passes else "Gradients"
+            bar.update(task, completed=rest + 1, description=name)
+
+        yield advance

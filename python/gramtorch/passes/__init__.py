@@ -1,0 +1,1 @@
+"""From batches of documents to their gradients, by one forward and one backward pass."""

@@ -1,0 +1,77 @@
+"""Receives what the taps see during one backward pass, and makes it a batch's `Gradients`."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from gramtorch.batches import Batch
+from gramtorch.gradients import Block, Factors, Gradients, Schema
+
+
+class Collector:
+    def __init__(self, schema: Schema, batch: Batch, dense: Tensor) -> None:
+        self.schema, self.batch, self._dense = schema, batch, dense
+        #: Puts a tap in the graph when its input needs no gradient.
+        self.anchor = torch.empty(0, requires_grad=True)
+        #: Modules whose signals could not be told apart by document, and parameters that got a
+        #: gradient past their tap. With either, a batch of several documents is void.
+        self.confused: set[nn.Module] = set()
+        self.strays: set[Tensor] = set()
+        self._written: set[Block] = set()
+        self._uses: dict[Block, list[Factors]] = defaultdict(list)
+
+    def add(self, param: Tensor, gradients: Tensor) -> None:
+        """Add (documents, rows, cols) to a dense block. The uses of a shared weight add up."""
+        block = self.schema.blocks[param]
+        view = block.view(self._dense)
+        if block in self._written:
+            view += gradients.to(view.device)
+        else:
+            view.copy_(gradients)
+            self._written.add(block)
+
+    def add_factors(self, param: Tensor, left: Tensor, right: Tensor, bounds: list[int]) -> None:
+        block, device = self.schema.blocks[param], self._dense.device
+        if block.columns is None:
+            self._uses[block].append(Factors(left.to(device), right.to(device), bounds))
+        else:
+            self.add(param, Factors(left, right, bounds).formed())
+
+    def add_one(self, param: Tensor, doc: int, gradient: Tensor) -> None:
+        """Add a gradient from autograd for one document."""
+        block = self.schema.blocks[param]
+        gradient = gradient.to_dense().to(self._dense.device).reshape(block.shape)
+        if block.columns is None:
+            eye = torch.eye(min(block.shape), dtype=gradient.dtype, device=gradient.device)
+            left, right = (gradient.T, eye) if block.flipped else (eye, gradient)
+            bounds = [len(eye) * (i > doc) for i in range(len(self.batch) + 1)]
+            self._uses[block].append(Factors(left, right, bounds))
+        else:
+            self._zeroed(block)[doc] += gradient
+
+    def finish(self) -> Gradients:
+        factored = {}
+        for block in self.schema:
+            if (stray := block.param.grad) is not None:
+                block.param.grad = None
+                if len(self.batch) == 1:
+                    self.add_one(block.param, 0, stray)
+                else:
+                    self.strays.add(block.param)
+            if block.columns is not None:
+                if block not in self._written:
+                    self._zeroed(block)
+            elif uses := self._uses.pop(block, None):
+                factored[block] = Factors.total(uses)
+            else:
+                left, right = (self._dense.new_empty(0, size) for size in block.shape)
+                factored[block] = Factors(left, right, [0] * (len(self.batch) + 1))
+        return Gradients(self.schema, self.batch.docs, self._dense, factored)
+
+    def _zeroed(self, block: Block) -> Tensor:
+        view = block.view(self._dense)
+        if block not in self._written:
+            self._written.add(block)
+            view.zero_()
+        return view

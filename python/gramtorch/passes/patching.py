@@ -1,0 +1,68 @@
+"""Temporary changes to a user's model. Each is undone on the way out, also after an error."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ABSENT = object()
+
+
+@contextmanager
+def replaced(changes: Iterable[tuple[MutableMapping[str, Any], str, Any]]) -> Iterator[None]:
+    """Set mapping[key] = value for each change."""
+    before = []
+    try:
+        for mapping, key, value in changes:
+            before.append((mapping, key, mapping.get(key, _ABSENT)))
+            mapping[key] = value
+        yield
+    finally:
+        for mapping, key, value in reversed(before):
+            if value is _ABSENT:
+                del mapping[key]
+            else:
+                mapping[key] = value
+
+
+def forwards(functions: Mapping[nn.Module, Callable[..., Any]]) -> Any:
+    """Replace modules' `forward`. Their hooks still run."""
+    return replaced((vars(module), "forward", function) for module, function in functions.items())
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+@contextmanager
+def borrowed(model: nn.Module, params: Iterable[Tensor]) -> Iterator[None]:
+    """The model in eval mode with no `.grad`, and autograd on whatever the caller has set."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        # Backward passes stay on this thread, where `use_backend` holds.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(replaced((vars(m), "training", False) for m in model.modules()))
+        # A key-value cache is state that the documents of a batch would share.
+        configs = [
+            vars(m.config) for m in model.modules() if hasattr(vars(m).get("config"), "use_cache")
+        ]
+        stack.enter_context(replaced((config, "use_cache", False) for config in configs))
+        # Autocast may hold copies of the weights that were made with no graph.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
+        for param in params:
+            stack.callback(setattr, param, "grad", param.grad)
+            param.grad = None
+            # Such a hook may step an optimizer.
+            if hooks := param._post_accumulate_grad_hooks:
+                stack.callback(hooks.update, dict(hooks))
+                hooks.clear()
+        yield

@@ -1,0 +1,80 @@
+"""One way of getting a batch's gradients, and the ladder of ways from fastest to most general."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gramtorch.batches import Batch
+from gramtorch.documents import Document
+from gramtorch.gradients import Gradients, Schema
+from gramtorch.passes import attention
+from gramtorch.passes.collector import Collector
+from gramtorch.passes.head import find_head
+from gramtorch.passes.linear import LinearTap
+from gramtorch.passes.losses import Loss
+from gramtorch.passes.patching import forwards
+from gramtorch.passes.taps import Taps
+
+
+class Outcome(NamedTuple):
+    losses: Tensor
+    gradients: Gradients
+    collector: Collector
+
+    @property
+    def attributed(self) -> bool:
+        """Whether every gradient went to its own document."""
+        return not (self.collector.confused or self.collector.strays)
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str  # "packed", "padded", "single" or "autograd"
+    loss: Loss
+    taps: Taps | None = None
+    head: LinearTap | None = None
+
+    @property
+    def batched(self) -> bool:
+        return self.name in ("packed", "padded")
+
+    def schema(self, params: dict[str, Tensor], mean_length: float) -> Schema:
+        """A linear layer keeps x and dy where those are smaller than its gradients."""
+        weights = self.taps.linear_weights() if self.taps else set()
+        return Schema(params, {w for w in weights if mean_length * sum(w.shape) < w.numel()})
+
+    def run(
+        self, schema: Schema, docs: Sequence[Document], dense: Tensor, only: int | None = None
+    ) -> Outcome:
+        """One forward and one backward pass, of all the losses or `only` of one document's."""
+        batch = Batch(docs, packed=self.name == "packed")
+        collector = Collector(schema, batch, dense)
+        with ExitStack() as stack:
+            for block in schema:
+                block.param.grad = None
+            if self.taps:
+                stack.enter_context(forwards(self.taps.forwards(collector)))
+            arguments = {}
+            if batch.packed:
+                packing = attention.packed(self.loss.model, batch, self.loss.device)
+                arguments = stack.enter_context(packing)
+            losses = self.loss(batch, arguments, self.head)
+            if not losses.requires_grad:
+                raise ValueError("model: expected a loss that depends on a trainable parameter")
+            with torch.autocast(self.loss.device.type, enabled=False):
+                (losses.sum() if only is None else losses[only]).backward()
+        return Outcome(losses.detach(), collector.finish(), collector)
+
+
+def ladder(loss: Loss) -> Iterator[Route]:
+    """The routes to try before plain autograd."""
+    model = loss.model
+    head = find_head(model) if loss.causal else None
+    if loss.causal and attention.can_pack(model):
+        yield Route("packed", loss, Taps(model, shortcuts=True), head)
+    yield Route("padded", loss, Taps(model, shortcuts=True), head)
+    yield Route("single", loss, Taps(model, shortcuts=False))

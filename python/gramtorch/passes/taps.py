@@ -1,0 +1,99 @@
+"""Chooses a tap for each module that holds a trainable parameter."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from gramtorch.anatomy import loaded_class
+from gramtorch.passes.collector import Collector
+from gramtorch.passes.linear import LinearTap, is_plain_linear
+from gramtorch.passes.lora import LoraTap, is_plain_lora
+from gramtorch.passes.split import SplitTap
+
+Tap = LinearTap | SplitTap
+
+
+class Taps:
+    """The taps of a model.
+
+    Args:
+        shortcuts: whether whole LoRA layers, and frozen linear ones, are tapped too.
+        split: modules that must take the general tap, with all that is inside them.
+    """
+
+    def __init__(
+        self, model: nn.Module, *, shortcuts: bool, split: Iterable[nn.Module] = ()
+    ) -> None:
+        self._model, self._shortcuts, self._split = model, shortcuts, set(split)
+        self._taps = {tap.module: tap for tap in self._choose(model, inside=False)}
+
+    def forwards(self, collector: Collector) -> dict[nn.Module, Callable[..., Any]]:
+        return {module: partial(tap, collector) for module, tap in self._taps.items()}
+
+    def linear_weights(self) -> set[Tensor]:
+        """The weights that only linear taps see: their gradients are sums of outer products."""
+        weights, others = set[Tensor](), set[Tensor]()
+        for tap in self._taps.values():
+            for param in tap.params:
+                linear = isinstance(tap, LinearTap) and param is tap.layer.weight
+                (weights if linear else others).add(param)
+        return weights - others
+
+    def without_shortcuts(self) -> "Taps":
+        return Taps(self._model, shortcuts=False, split=self._split)
+
+    def widened(self, confused: set[nn.Module], strays: set[Tensor]) -> "Taps | None":
+        """Taps with the general one a level further out wherever these failed, if there is room."""
+        parents = {child: m for m in self._model.modules() for child in m.children()}
+        failed = confused | {
+            module for module, tap in self._taps.items() if not strays.isdisjoint(tap.params)
+        }
+        split = set(self._split)
+        for module in failed:
+            if isinstance(self._taps[module], SplitTap):
+                module = parents.get(module, self._model)
+                while not _is_called(module) and module in parents:
+                    module = parents[module]
+            split.add(module)
+        if self._model in split or split == self._split:
+            return None
+        return Taps(self._model, shortcuts=self._shortcuts, split=split)
+
+    def _choose(self, module: nn.Module, *, inside: bool) -> Iterator[Tap]:
+        """`inside` a general tap, only frozen layers have taps of their own."""
+        frozen = not any(param.requires_grad for param in module.parameters())
+        free = frozen or not (inside or module in self._split)
+        if self._shortcuts and free and is_plain_lora(module):
+            yield LoraTap(module)
+        elif free and is_plain_linear(module):
+            if self._shortcuts or not frozen:
+                yield LinearTap(module)
+        else:
+            if not inside and not frozen and (module in self._split or _is_odd(module)):
+                inside = True
+                if module is not self._model:
+                    yield SplitTap(module)
+            for child in module.children():
+                yield from self._choose(child, inside=inside)
+
+
+def _is_called(module: nn.Module) -> bool:
+    """Containers such as ModuleList have no forward."""
+    return type(module).forward is not nn.Module.forward
+
+
+def _is_odd(module: nn.Module) -> bool:
+    """Whether the module itself uses a trainable parameter that no linear tap can see."""
+    # Among PEFT's layers, only plain LoRA calls its factors as ordinary modules.
+    unusual = getattr(module, "lora_variant", True) or type(module).__name__ == "ParamWrapper"
+    if unusual and isinstance(module, loaded_class("peft.tuners.tuners_utils", "BaseTunerLayer")):
+        return True
+    return _is_called(module) and _holds_trainable(module)
+
+
+def _holds_trainable(module: nn.Module) -> bool:
+    return any(param.requires_grad for param in module.parameters(recurse=False)) or any(
+        _holds_trainable(child) for child in module.children() if not _is_called(child)
+    )

@@ -1,0 +1,58 @@
+"""Preconditioners: turns what a user names into a frozen `Preconditioner`."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from gramtorch import anatomy
+from gramtorch.gradients import Gradients
+from gramtorch.passes.engine import Engine
+from gramtorch.preconditioners import optimizers
+from gramtorch.preconditioners.adam import Sample, adam
+from gramtorch.preconditioners.ekfac import ekfac
+from gramtorch.preconditioners.frozen import Preconditioner, Root
+from gramtorch.preconditioners.muon import muon
+from gramtorch.preconditioners.riemannion import riemannion
+
+Precond = str | os.PathLike[str] | Preconditioner | torch.optim.Optimizer
+
+ESTIMATORS: dict[str, Callable[[Sample], dict[str, Root]]] = {
+    "adam": adam,
+    "muon": muon,
+    "riemannion": riemannion,
+    "ekfac": ekfac,
+}
+
+
+def resolve(model: nn.Module, precond: Precond) -> Preconditioner | str:
+    """The preconditioner, or the name of one that must be estimated from documents."""
+    if isinstance(precond, str) and precond in ESTIMATORS:
+        return precond
+    model = anatomy.unwrap(model)
+    params = anatomy.trainable(model)
+    if isinstance(precond, Preconditioner):
+        found = precond
+    elif isinstance(precond, torch.optim.Optimizer):
+        found = optimizers.from_optimizer(params, precond)
+    elif isinstance(precond, str) and precond == "identity":
+        found = Preconditioner("identity", {})
+    elif isinstance(precond, str | os.PathLike) and (path := Path(precond)).exists():
+        is_checkpoint = path.is_dir() or path.suffix == ".pt"
+        found = (
+            optimizers.from_checkpoint(model, path) if is_checkpoint else Preconditioner.load(path)
+        )
+    else:
+        raise ValueError(
+            f"precond: expected one of {['identity', *ESTIMATORS]}, a Preconditioner or its file, "
+            f"an optimizer, or a checkpoint folder, got {precond!r}"
+        )
+    found.check(params)
+    return found
+
+
+def fit(engine: Engine, kind: str, held: Gradients | None = None) -> Preconditioner:
+    """Estimate from the engine's documents, whose gradients may be `held` already."""
+    return Preconditioner(kind, ESTIMATORS[kind](Sample(engine, held)))

@@ -1,0 +1,144 @@
+"""A fixed preconditioner: its form, its action on gradients, and its file."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from gramtorch import tensorfile
+from gramtorch.gradients import Block, Factors, Gradients, Schema
+from gramtorch.passes.matmul import linear
+
+Held = TypeVar("Held", Tensor, Factors)
+
+_FORMAT = tensorfile.Format("gramkernels.preconditioner", 1)
+
+
+class Root(NamedTuple):
+    """P of one parameter, whose gradient g is seen as a matrix. Any part may be absent.
+
+    ⟨g, P h⟩ = Σ diag * T(g) * T(h), where T(g) = left.T @ (g - without @ without.T @ g) @ right.
+    """
+
+    diag: Tensor | None = None
+    left: Tensor | None = None
+    right: Tensor | None = None
+    without: Tensor | None = None  # orthonormal columns
+
+    def transform(self, held: Held) -> Held:
+        """T of gradients (documents, rows, cols), or folded into their factors."""
+        if isinstance(held, Factors):
+            return Factors(self._on_left(held.left), _times(held.right, self.right), held.bounds)
+        return _times(self._on_left(held.mT).mT, self.right)
+
+    def _on_left(self, columns: Tensor) -> Tensor:
+        if self.without is not None:
+            columns = columns - _times(_times(columns, self.without), self.without.T)
+        return _times(columns, self.left)
+
+    def fits(self, rows: int, cols: int) -> bool:
+        wanted = (rows, cols), (rows, rows), (cols, cols), (rows,)
+        return all(
+            part is None or (part.ndim == 2 and part.shape[: len(shape)] == shape)
+            for part, shape in zip(self, wanted, strict=True)
+        )
+
+
+def _times(tensor: Tensor, matrix: Tensor | None) -> Tensor:
+    """tensor @ matrix, with no copy of a transposed tensor."""
+    if matrix is None:
+        return tensor
+    tensor = tensor.to(matrix.dtype)
+    with torch.autocast(tensor.device.type, enabled=False):
+        if tensor.ndim == 3 and tensor.stride(2) != 1:
+            return (matrix.T @ tensor.mT).mT
+        return linear(tensor.flatten(0, -2), matrix.T).unflatten(0, tensor.shape[:-1])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Preconditioner:
+    """A preconditioner that no longer depends on documents or on an optimizer.
+
+    Attributes:
+        kind: what it was made from.
+        roots: P for each trainable parameter, by name. With none at all, it is the identity.
+    """
+
+    kind: str
+    roots: Mapping[str, Root]
+
+    def __repr__(self) -> str:
+        return f"Preconditioner({self.kind!r}, {len(self.roots)} parameters)"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file, replacing any at `path` only once it is whole."""
+        tensors = {
+            f"{name}/{part}": tensor
+            for name, root in self.roots.items()
+            for part, tensor in root._asdict().items()
+            if tensor is not None
+        }
+        _FORMAT.write(path, tensors, {"kind": self.kind, "parameters": list(self.roots)})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Preconditioner":
+        tensors, facts = _FORMAT.read(path)
+        if not facts:
+            raise ValueError(f"{path}: expected a saved preconditioner, got other tensors")
+        roots = {
+            name: Root(*(tensors.get(f"{name}/{part}") for part in Root._fields))
+            for name in facts["parameters"]
+        }
+        return cls(facts["kind"], roots)
+
+    def check(self, params: Mapping[str, Tensor]) -> None:
+        """Refuse a model with other trainable parameters than this was made for."""
+        if self.roots and (odd := sorted(params.keys() ^ self.roots.keys())):
+            where = "the model" if odd[0] in params else "the preconditioner"
+            raise ValueError(
+                f"precond: expected the same parameters, got {odd[0]!r} only in {where}"
+            )
+        for name, root in self.roots.items():
+            if not root.fits(*Block(name, params[name], None).shape):
+                raise ValueError(
+                    f"precond: expected {name!r} to have shape {tuple(params[name].shape)}, "
+                    "got one fitted for another shape"
+                )
+
+    def bind(self, schema: Schema) -> "Bound":
+        return Bound({block: self.roots[block.name] for block in schema if self.roots}, schema)
+
+
+class Bound:
+    """A preconditioner on the device, and in the type, of one job's gradients."""
+
+    def __init__(self, roots: Mapping[Block, Root], schema: Schema) -> None:
+        self._roots = {
+            block: Root(*(p if p is None else p.to(schema.like.device, schema.dtype) for p in root))
+            for block, root in roots.items()
+        }
+        #: These are left to the Gram kernels.
+        self.diagonals = {b: r.diag for b, r in self._roots.items() if r.diag is not None}
+
+    def transform(self, gradients: Gradients) -> None:
+        """Apply T in place."""
+        for block, root in self._roots.items():
+            if all(part is None for part in root[1:]):
+                continue
+            if block.columns is None:
+                gradients.factored[block] = root.transform(gradients.factored[block])
+            else:
+                for chunk in block.view(gradients.dense).split(block.chunk):
+                    chunk.copy_(root.transform(chunk))
+
+    def precondition(self, block: Block, gradient: Tensor) -> Tensor:
+        """P g for gradients (documents, rows, cols)."""
+        diag, left, right, without = root = self._roots.get(block, Root())
+        gradient = root.transform(gradient)
+        if diag is not None:
+            gradient = gradient * diag
+        back = Root(None, *(None if part is None else part.T for part in (left, right)))
+        return Root(without=without).transform(back.transform(gradient))

@@ -1,0 +1,43 @@
+"""Muon's preconditioner: (C + εI)^(-1/2) on a matrix's shorter side, with C the mean of g gᵀ."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from gramtorch import anatomy
+from gramtorch.gradients import Block, Factors, formed
+from gramtorch.preconditioners.adam import Sample, Statistic, diagonal, squares
+from gramtorch.preconditioners.frozen import Root
+
+
+def muon(sample: Sample) -> dict[str, Root]:
+    model, schema = sample.engine.model, sample.engine.schema
+    embeddings = anatomy.embedding_weights(model)
+    kernels = {
+        m.weight for m in model.modules() if isinstance(m, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+    }
+    statistics: dict[Block, Statistic] = dict.fromkeys(schema, squares)
+    for block in schema:
+        if block.param in kernels or (block.param.ndim == 2 and block.param not in embeddings):
+            statistics[block] = partial(_second_moment, block)
+    return {
+        block.name: diagonal(mean)
+        if statistics[block] is squares
+        else _root(block, mean, schema.dtype)
+        for block, mean in sample.means(statistics).items()
+    }
+
+
+def _second_moment(block: Block, held: Tensor | Factors) -> Tensor:
+    # In float32, the rounding of C would be as large as ε.
+    gradients = formed(held)
+    rows = (gradients.mT if block.flipped else gradients).double()
+    return (rows @ rows.mT).sum(0)
+
+
+def _root(block: Block, moment: Tensor, dtype: torch.dtype) -> Root:
+    values, vectors = torch.linalg.eigh(moment)
+    shifted = values.clamp(min=0) + 1e-6 * moment.diagonal().mean()
+    factor = (vectors * torch.where(shifted > 0, shifted**-0.25, 0)).to(dtype)
+    return Root(right=factor) if block.flipped else Root(left=factor)

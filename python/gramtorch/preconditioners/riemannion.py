@@ -1,0 +1,41 @@
+"""Riemannion's preconditioner: the tangent projection Π of the gradient G at scale · b @ a.
+
+With U and V orthonormal bases of b's columns and a's rows, Π G has the two orthogonal parts
+    Uᵀ G = (bᵀ b)^(-1/2) g_a / scale    and    (I - U Uᵀ) G V = (I - U Uᵀ) g_b (a aᵀ)^(-1/2) / scale
+"""
+
+import torch
+from torch import Tensor, nn
+
+from gramtorch import anatomy
+from gramtorch.preconditioners.adam import Sample, diagonal, squares
+from gramtorch.preconditioners.frozen import Root
+
+
+def riemannion(sample: Sample) -> dict[str, Root]:
+    schema = sample.engine.schema
+    tangents = tangent_roots(sample.engine.model)
+    means = sample.means({block: squares for block in schema if block.param not in tangents})
+    return {b.name: diagonal(means[b]) if b in means else tangents[b.param] for b in schema}
+
+
+def tangent_roots(model: nn.Module) -> dict[Tensor, Root]:
+    roots = {}
+    for a, b, scale in anatomy.lora_pairs(model):
+        dtype = torch.promote_types(a.dtype, torch.float32)
+        basis, for_a = _whiten(b.detach().flatten(1), scale)
+        _, for_b = _whiten(a.detach().flatten(1).T, scale)
+        roots[a] = Root(left=for_a.to(dtype))
+        roots[b] = Root(right=for_b.to(dtype), without=basis.to(dtype))
+    return roots
+
+
+def _whiten(factor: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """An orthonormal basis of the columns, and W with scale · factor @ W equal to it.
+
+    Directions under 1e-6 of the largest do not count, so a zero factor has an empty basis.
+    """
+    factor = factor.double()
+    values, vectors = torch.linalg.eigh(factor.T @ factor)
+    whitener = vectors * torch.where(values > 1e-12 * values[-1], values.rsqrt(), 0)
+    return factor @ whitener, whitener / scale if scale else whitener * 0

@@ -1,0 +1,130 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+from gramtorch.cli import app, models
+from gramtorch.cli.gramfile import GramFile
+from tests.support.layers import error
+from tests.support.models import base_model, loop_gram, with_lora
+
+SAMPLE = Path(__file__).parents[2] / "samples" / "gram-v1.safetensors"
+TEXTS = ["Tides rise.", "[red]Tides[/red] fall \x1b[2J $x^$ slowly.", "Bread rises too."]
+
+
+def run(*args, code=0):
+    result = CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.output
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M")
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch, tokenizer):
+    monkeypatch.chdir(tmp_path)
+    base_model(vocab_size=len(tokenizer)).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    Path("docs.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
+
+
+def test_a_base_model_gets_a_seeded_adapter(tokenizer):
+    for name, seed in ("a", 0), ("b", 0), ("c", 1):
+        run("gram", "base", "docs.jsonl", "--out", name, "--seed", seed, "--rank", 4)
+    a, b, c = (load_file(name)["gram"] for name in "abc")
+    model = models.load(models.Choice("base", rank=4))[0].eval()
+    assert error(a, loop_gram(model, [tokenizer(text) for text in TEXTS])) < 1e-4
+    assert torch.equal(a, b)
+    assert not torch.equal(a, c)
+    assert GramFile.load("c").facts["fresh_adapter"] == {"rank": 4, "alpha": 4, "seed": 1}
+
+
+def test_an_adapter_loads_with_its_base(tokenizer):
+    model = with_lora(transformers.AutoModelForCausalLM.from_pretrained("base"))
+    model.save_pretrained("adapter")
+    Path("query.txt").write_text(TEXTS[2])
+    run("gram", "adapter", "docs.jsonl", "--queries", "query.txt", "--out", "g")
+    expected = loop_gram(model, [tokenizer(text) for text in TEXTS])[:, 2:]
+    assert error(load_file("g")["gram"], expected) < 1e-4
+    assert "got one with queries" in run("ridge", "g", "--subset", 0, code=1)
+
+    weights = load_file("adapter/adapter_model.safetensors")
+    weights.popitem()
+    save_file(weights, "adapter/adapter_model.safetensors")
+    assert "does not fit" in run("gram", "adapter", "docs.jsonl", "--out", "h", code=1)
+    model.save_pretrained("pickled", safe_serialization=False)
+    assert "Pickled weights" in run("gram", "pickled", "docs.jsonl", "--out", "h", code=1)
+
+
+def test_users_text_stays_text_and_out_of_the_file():
+    run("gram", "base", "docs.jsonl", "--out", "g", "--precond", "adam")
+    output = run("ridge", "g", "--subset", "0", "--docs", "docs.jsonl", "--plot", "path.png")
+    assert r"[red]Tides[/red] fall \x1b[2J $x^$" in output
+    assert Path("path.png").read_bytes().startswith(b"\x89PNG")
+    assert b"Tides" not in Path("g").read_bytes()
+    Path("other.txt").write_text("a\nb\nc")
+    assert "got others" in run("ridge", "g", "--subset", 0, "--docs", "other.txt", code=1)
+
+
+def test_nothing_is_overwritten_unasked():
+    Path("g").write_text("mine")
+    assert "--overwrite" in run("gram", "base", "docs.jsonl", "--out", "g", code=1)
+    assert "not empty" in run("demo", "--out", "base", code=1)
+    assert Path("g").read_text() == "mine"
+    run("gram", "base", "docs.jsonl", "--out", "g", "--overwrite")
+    assert load_file("g")["gram"].shape == (3, 3)
+
+
+def test_a_bad_document_is_named_by_its_line():
+    Path("docs.txt").write_text("Tides rise.\n\nHi")
+    assert "docs.txt, line 3: document 1" in run("gram", "base", "docs.txt", "--out", "g", code=1)
+    assert not Path("g").exists()
+
+
+def test_ridge_on_format_version_1_and_on_a_bare_matrix():
+    gram, facts = GramFile.load(SAMPLE)
+    assert gram.tolist() == [[2, 0, 1, 1], [0, 2, -3, 3], [1, -3, 9, 0], [1, 3, 0, 9]]
+    assert facts["docs"]["ids"] == ["north", "south", "east", "west"]
+    output = run("ridge", SAMPLE, "--subset", "0-1", "--lambda0", 1)
+    assert re.search(r"(?s)Gain most.* 3 +\+1 +west.*Lose most.* 2 +-0\.5 +east", output)
+    save_file({"gram": gram}, "bare")
+    assert "-0.5" in run("ridge", "bare", "--subset", "0, 1", "--lambda0", 1)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([SAMPLE, "--subset", "0,4"], "from 0 to 3, like 0,3,5-8, got '4'"),
+        ([SAMPLE, "--subset", ""], "got ''"),
+        ([SAMPLE, "--subset", "0", "--lambda0", "-1"], "lambda0: expected finite values >= 0"),
+        (["docs.jsonl", "--subset", "0"], "expected a whole safetensors file"),
+        (["base/model.safetensors", "--subset", "0"], "expected a matrix named 'gram'"),
+    ],
+)
+def test_ridge_errors(args, message):
+    assert message in run("ridge", *args, code=1)
+
+
+def test_demo():
+    Path("gramkernels-demo").mkdir()
+    output = run("demo")
+    gains = output.partition("Gain most")[2].splitlines()[3:7]
+    assert all("astronomy" in line for line in gains)
+    assert "plain torch" not in output
+    saved = {path.name for path in Path("gramkernels-demo-2").iterdir()}
+    assert saved == {"gram.png", "path.png", "gram.safetensors"}
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, gramtorch.cli; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

@@ -1,0 +1,97 @@
+"""A live or saved optimizer's P is the scale of its own last step."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from torch import optim
+
+import gramtorch
+from tests.support.layers import error
+from tests.support.models import (
+    base_model,
+    documents,
+    inner_products,
+    loop_gradients,
+    lora_model,
+    mean_loss,
+)
+
+DOCS = documents()
+
+
+def trainable(model):
+    return [param for param in model.parameters() if param.requires_grad]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(optim.Adam, betas=(0.0, 0.9), eps=1e-3),
+        partial(optim.AdamW, betas=(0.0, 0.5), weight_decay=0, amsgrad=True, eps=1e-4),
+        partial(optim.RMSprop, eps=1e-3),
+        partial(optim.RMSprop, centered=True, alpha=0.5, eps=1e-3),
+        optim.SGD,
+    ],
+)
+def test_live(make):
+    """With no momentum a step is -lr · P g, which gives P with no formula of ours."""
+    model = base_model("gpt2").double()
+    params = trainable(model)[::-1]
+    optimizer = make([{"params": params[::2]}, {"params": params[1::2]}], lr=1e-3)
+    for _ in range(3):
+        for param in params:
+            param.grad = torch.randn_like(param)
+        before = {name: param.detach().clone() for name, param in model.named_parameters()}
+        optimizer.step()
+    grads = loop_gradients(model, DOCS)
+    pushed = {
+        name: grads[name] * (before[name] - param.detach()) / (1e-3 * param.grad)
+        for name, param in model.named_parameters()
+    }
+    assert (
+        error(gramtorch.gram(model, DOCS, precond=optimizer), inner_products(grads, pushed)) < 1e-7
+    )
+
+
+def test_a_trainer_checkpoint(tmp_path):
+    model = lora_model("gpt2", r=32, bias="all")
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        max_steps=2,
+        save_steps=2,
+        per_device_train_batch_size=1,
+        use_cpu=True,
+        report_to=[],
+    )
+    docs = [{"labels": doc["input_ids"], **doc} for doc in DOCS]
+    trainer = transformers.Trainer(model, arguments, train_dataset=docs)
+    trainer.train()
+    live = gramtorch.gram(model, DOCS, precond=trainer.optimizer)
+    assert error(gramtorch.gram(model, DOCS, precond=tmp_path / "checkpoint-2"), live) < 1e-6
+    assert error(gramtorch.gram(model, DOCS), live) > 0.5
+    with pytest.raises(ValueError, match="Trainer's two groups"):
+        gramtorch.gram(lora_model("gpt2"), DOCS, precond=tmp_path / "checkpoint-2")
+
+
+def test_a_checkpoint_with_objects_is_not_unpickled(tmp_path):
+    torch.save({"state": {}, "param_groups": [partial(print, "ran")]}, tmp_path / "optimizer.pt")
+    with pytest.raises(ValueError, match="tensors and plain data"):
+        gramtorch.gram(lora_model(), DOCS, precond=tmp_path)
+
+
+def test_unusable_optimizers():
+    model = lora_model()
+    partly = optim.Adam(trainable(model))
+    mean_loss(model, DOCS[0]).backward()
+    trainable(model)[0].grad = None
+    partly.step()
+    for optimizer, message in [
+        (optim.AdamW(trainable(model)), "got one that has not stepped"),
+        (partly, "q_proj.lora_A.default.weight, but the optimizer has not stepped it"),
+        (optim.Adam(trainable(lora_model())), "got one without base_model"),
+        (optim.Adagrad(trainable(model)), "got Adagrad"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            gramtorch.gram(model, DOCS, precond=optimizer)

@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+import gramtorch
+from tests.support.layers import error
+from tests.support.models import (
+    base_model,
+    documents,
+    inner_products,
+    loop_gradients,
+    lora_model,
+    token_losses,
+)
+
+DOCS, (QUERY,) = documents((9, 14, 2, 17)), documents([11], seed=2)
+
+
+def test_each_token_against_its_own_gradient():
+    model = lora_model()
+    scores = gramtorch.token_scores(model, DOCS, QUERY, reduction="sum")[1]
+    each = loop_gradients(model, range(13), lambda model, t: token_losses(model, DOCS[1])[0][t])
+    query = loop_gradients(model, [QUERY], lambda model, doc: token_losses(model, doc)[0].sum())
+    assert error(scores[1:], inner_products(each, query)[:, 0]) < 1e-5
+    assert not scores[:7].any()
+
+
+@pytest.mark.parametrize("precond", ["identity", "adam", "muon", "riemannion", "ekfac"])
+@pytest.mark.parametrize(
+    "make", [lora_model, lambda: base_model("mixtral"), lambda: base_model("gpt2")]
+)
+def test_scores_add_up(make, precond):
+    model = make()
+    scores = gramtorch.token_scores(model, DOCS, QUERY, precond=precond)
+    assert [len(own) for own in scores] == [9, 14, 2, 17]
+    expected = gramtorch.gram(model, DOCS, [QUERY], precond=precond)[:, 0]
+    assert error(torch.stack([own.sum() for own in scores]), expected) < 1e-4
