@@ -22,7 +22,6 @@ setup(
                 "-g0",
                 "-ffp-contract=fast",
                 "-fno-math-errno",
-                "-fno-strict-aliasing",
                 "-fno-wrapv",
                 "-fvisibility=hidden",
                 "-Wno-psabi",

@@ -34,15 +34,19 @@ def ceilings():
 def compare(benchmark):
     """compare(suite, case, ours, {way: function}): checks that they agree, and times them all.
 
+    Ours must also be within `tolerance` of the float64 result `exact`.
+
     pytest-benchmark records ours. For the ratios the ways take turns, and each keeps its best
     median, so that a slow spell of the machine does not fall on one alone.
     """
 
-    def run(suite, case, ours, others, *, tolerance=1e-4, floor=None):
+    def run(suite, case, ours, others, *, exact=None, tolerance=1e-5, floor=None):
         benchmark.group = suite
         result = benchmark.pedantic(ours, rounds=3, warmup_rounds=1)
+        assert exact is None or relative_error(result, exact) < tolerance
+        # Plain float32 sums over millions of columns err by up to 4e-3.
         for function in others.values():
-            assert relative_error(function(), result) < tolerance
+            assert relative_error(function(), result) < 2e-2
         ways = {OURS: ours, **others}
         turns = [{way: seconds(f, 0.1, 1) for way, f in ways.items()} for _ in range(3)]
         for way, function in ways.items():

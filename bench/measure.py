@@ -49,7 +49,7 @@ def extra_bytes(function: Callable[[], object]) -> int:
 
 
 class Ceilings(NamedTuple):
-    bytes_per_second: float  # read plus written, in a large copy
+    bytes_per_second: float  # in a large copy: those read on a CPU, read plus written on a GPU
     flops: float  # in a large matmul
 
     @classmethod
@@ -62,7 +62,7 @@ class Ceilings(NamedTuple):
             seconds(lambda: target.copy_(source)),
             seconds(lambda: linear(matrix, matrix)),
         )
-        return cls(2 * size / copy, 2 * side**3 / product)
+        return cls((1 if device == "cpu" else 2) * size / copy, 2 * side**3 / product)
 
     def lora_floor(self, layer: Layer, *, panels: bool = False) -> float:
         """Seconds for `lora_gram`'s flops or for reading its input, whichever takes longer.

@@ -8,4 +8,10 @@ import gramkernels
 def test_gram(compare, n, width):
     f = torch.randn(n, width)
     einsum = {"einsum": lambda: torch.einsum("nd,md->nm", f, f)}
-    compare("gram", f"N{n}-D{width}", lambda: gramkernels.gram(f), einsum, tolerance=1e-3)
+    compare(
+        "gram",
+        f"N{n}-D{width}",
+        lambda: gramkernels.gram(f),
+        einsum,
+        exact=f.double() @ f.double().T,
+    )

@@ -24,7 +24,9 @@ def test_gram(compare, shape):
         "token pairs": lambda: baselines.linear_token_pairs(x, dy),
     }
     ours = lambda: gramkernels.linear_gram(layer.x, layer.dy, layer.cu_seqlens)  # noqa: E731
-    compare("linear_gram", shape, ours, others, tolerance=1e-3)
+    compare(
+        "linear_gram", shape, ours, others, exact=baselines.linear_einsum(x.double(), dy.double())
+    )
 
 
 @pytest.mark.parametrize("shape", SHAPES[:4], ids=str)

@@ -22,8 +22,12 @@ def race(compare, suite, shape, ceilings=None, dtype=torch.float32):
         "einsum": lambda: baselines.lora_einsum(*args),
         "loop": lambda: baselines.lora_loop(layer),
     }
-    floor, tolerance = ceilings and ceilings.lora_floor(layer), 1e-4 if ceilings else 2e-2
-    compare(suite, shape, lambda: lora_gram(layer), others, floor=floor, tolerance=tolerance)
+    checks = {
+        "exact": baselines.lora_loop(layer.double()),
+        "tolerance": 1e-5 if dtype == torch.float32 else 1e-2,
+        "floor": ceilings and ceilings.lora_floor(layer),
+    }
+    compare(suite, shape, lambda: lora_gram(layer), others, **checks)
 
 
 @pytest.mark.parametrize("shape", TYPICAL, ids=str)

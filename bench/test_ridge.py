@@ -46,8 +46,17 @@ def test_path(compare, case):
         )
 
     others = {name: through(solve) for name, solve in WAYS.items()}
+    exact = (
+        baselines.ridge_solves(baselines.blocks_of(gram, subsets), lambda0) @ gram.double()[subsets]
+    )
     name = "N{}-K{}-S{}-L{}".format(*case)
-    compare("ridge_path", name, lambda: gramkernels.ridge_path(gram, subsets, lambda0), others)
+    compare(
+        "ridge_path",
+        name,
+        lambda: gramkernels.ridge_path(gram, subsets, lambda0),
+        others,
+        exact=exact,
+    )
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

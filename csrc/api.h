@@ -36,6 +36,15 @@ struct Sweep {
   Matrix weight, projected;
 };
 
+// out += f @ diag @ g.T, in float32 or float64. `diag` may be null.
+struct Product {
+  Matrix f, g;
+  const float* diag;
+  Matrix out;
+  int lower;    // f is g, and only the lower triangle of `out` matters
+  int rounded;  // f and g may be rounded to bfloat16
+};
+
 // Consecutive ranges of tokens (documents) or of members (subsets): `count` + 1 bounds.
 struct Ranges {
   const Index* bounds;
@@ -53,7 +62,7 @@ struct Ridge {
 
 struct Kernels {
   void (*sweep)(const std::vector<Sweep>& sweeps, Ranges docs, int threads);
-  void (*dot)(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, int threads);
+  void (*dot)(const Product& product, int threads);
   void (*finish)(Matrix sums, Matrix out, bool lower, int threads);
   void (*ridge_solve)(Ridge ridge, const double* lambda0, double eps, bool* unsafe, int threads);
   void (*ridge_scores)(Ridge ridge, float* out, int threads);
@@ -61,7 +70,7 @@ struct Kernels {
 
 extern const Kernels baseline_kernels;
 #ifdef __x86_64__
-extern const Kernels avx2_kernels, avx512_kernels;
+extern const Kernels avx2_kernels, avx512_kernels, avx512_bf16_kernels;
 #endif
 
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }

@@ -1,5 +1,12 @@
 // Cache-sized float32 views of strided matrices of any type.
 
+inline Vec load(const float* p) {
+  Vec v;
+  std::memcpy(&v, p, sizeof v);
+  return v;
+}
+inline void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
+
 template <class T>
 struct Block {
   T* data;
@@ -32,19 +39,15 @@ To bits_as(From from) {
   return to;
 }
 
-struct BFloat16 {
-  std::uint16_t bits;
-};
-struct Float16 {
-  std::uint16_t bits;
-};
+enum class BFloat16 : std::uint16_t {};
+enum class Float16 : std::uint16_t {};
 
 inline float widen(float value) { return value; }
-inline float widen(BFloat16 value) { return bits_as<float>(std::uint32_t{value.bits} << 16); }
+inline float widen(BFloat16 value) { return bits_as<float>(std::uint32_t(value) << 16); }
 
 // Free of branches, so that it vectorises, and of subnormal floats, which are slow or flushed.
 inline float widen(Float16 value) {
-  const std::uint32_t bits = value.bits, exponent = bits & 0x7c00;
+  const std::uint32_t bits = std::uint32_t(value), exponent = bits & 0x7c00;
   const std::uint32_t special = -std::uint32_t{exponent == 0x7c00};
   const std::uint32_t subnormal = -std::uint32_t{exponent == 0};
   const std::uint32_t bias = (112u << 23) + (special & 112u << 23) + (subnormal & 1u << 23);
@@ -57,7 +60,7 @@ inline float widen(Float16 value) {
 constexpr Index padded(Index cols) { return ((cols + 15) / 16 | 1) * 16; }
 
 template <class T>
-void copy_rows(const Matrix& m, const float* scale, Block<float> to) {
+void copy_rows(Matrix m, const float* scale, Block<float> to) {
   for (Index i = 0; i < m.rows; ++i) {
     const T* __restrict from = static_cast<const T*>(m.data) + i * m.row_stride;
     float* __restrict row = to.row(i);

@@ -14,15 +14,26 @@ void add_block(Block<T> to, Block<T> from) {
   }
 }
 
-template <class Out>
-void dot_into(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, int threads) {
+// A block of an operand as `dot_block` takes it.
+template <bool Pairs>
+Floats stage_dot(const Matrix& m, float* buffer, const float* scale = nullptr) {
+  if constexpr (Pairs) return pair_columns(m, buffer, scale);
+  return stage(m, buffer, scale);
+}
+
+template <bool Pairs, class Out>
+void dot_into(const Product& product, int threads) {
+  const Matrix f = product.f, g = product.g, out = product.out;
+  const float* diag = product.diag;
+  const bool lower = product.lower;
+  constexpr Index depth = Pairs ? 2 * kDepth : kDepth;
   std::vector<std::pair<Index, Index>> blocks;
   for (Index row = 0; row < f.rows; row += kSide) {
     for (Index col = 0; col < (lower ? row + 1 : g.rows); col += kSide) {
       blocks.emplace_back(row, col);
     }
   }
-  const Index count = blocks.size(), chunks = ceil_div(f.cols, kDepth);
+  const Index count = blocks.size(), chunks = ceil_div(f.cols, depth);
   if (count == 0 || chunks == 0) return;
 
   // With too few blocks for the threads, the columns are split too. Each split has sums of its
@@ -33,7 +44,7 @@ void dot_into(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, int
   const auto partial_of = [&](Index split) {
     return Block<Out>{partial.data() + (split - 1) * area, f.rows, g.rows, g.rows};
   };
-  const Index shared = kSharedFloats / (kDepth * (lower ? f.rows : f.rows + g.rows));
+  const Index shared = kSharedFloats / (depth * (lower ? f.rows : f.rows + g.rows));
   const Index run = std::max<Index>(ceil_div(shared, splits), 4);
   const Index room = kSide * padded(kDepth);
   const Scratch<float> scratch(2 * room, threads);
@@ -49,14 +60,14 @@ void dot_into(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, int
       const Block<Out> sums{local.mine(), std::min(kSide, f.rows - row),
                             std::min(kSide, g.rows - col), kSide};
       std::fill_n(sums.data, sums.rows * kSide, 0);
-      const Index end = (first + now * (split + 1) / splits) * kDepth;
-      for (Index k = (first + now * split / splits) * kDepth; k < end; k += kDepth) {
-        const Matrix rows = slice(f, row, kSide, k, kDepth), cols = slice(g, col, kSide, k, kDepth);
-        const Floats left = stage(rows, scratch.mine(), diag ? diag + k : nullptr);
+      const Index end = (first + now * (split + 1) / splits) * depth;
+      for (Index k = (first + now * split / splits) * depth; k < end; k += depth) {
+        const Matrix rows = slice(f, row, kSide, k, depth), cols = slice(g, col, kSide, k, depth);
+        const Floats left = stage_dot<Pairs>(rows, scratch.mine(), diag ? diag + k : nullptr);
         const bool same = lower && row == col;
-        const Floats right = same && !diag ? left : stage(cols, scratch.mine() + room);
-        Ahead ahead(k + kDepth < end ? slice(g, col, kSide, k + kDepth, kDepth) : Matrix{});
-        dot_block(left, right, sums, same, ahead);
+        const Floats right = same && !diag ? left : stage_dot<Pairs>(cols, scratch.mine() + room);
+        Ahead ahead(k + depth < end ? slice(g, col, kSide, k + depth, depth) : Matrix{});
+        dot_block<Pairs>(left, right, sums, same, ahead);
       }
       const Block<Out> total = split ? partial_of(split) : block_of<Out>(out);
       add_block(Block<Out>{total.row(row) + col, sums.rows, sums.cols, total.stride}, sums);
@@ -66,9 +77,13 @@ void dot_into(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, int
   for (Index split = 1; split < splits; ++split) add_block(block_of<Out>(out), partial_of(split));
 }
 
-// `out` is float32 or float64. With `lower`, f is g, and only the lower triangle is meaningful.
-inline void dot(Matrix f, Matrix g, const float* diag, Matrix out, bool lower, int threads) {
-  (out.type == Type::f64 ? dot_into<double> : dot_into<float>)(f, g, diag, out, lower, threads);
+template <bool BFloat>
+void dot(const Product& p, int threads) {
+  if (p.out.type == Type::f64) {
+    (p.rounded ? dot_into<BFloat, double> : dot_into<false, double>)(p, threads);
+  } else {
+    (p.rounded ? dot_into<BFloat, float> : dot_into<false, float>)(p, threads);
+  }
 }
 
 template <class Sum>

@@ -21,6 +21,8 @@ inline __m256i first(int n) {
 inline Vec load_first(const float* p, int n) { return _mm256_maskload_ps(p, first(n)); }
 inline void store_first(float* p, Vec v, int n) { _mm256_maskstore_ps(p, first(n), v); }
 
+inline Vec broadcast(float value) { return _mm256_set1_ps(value); }
+
 inline __m128 sum_each(Vec a, Vec b, Vec c, Vec d) {
   const Vec ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
   const Vec cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
@@ -36,5 +38,5 @@ inline __m128 sum_each(Vec a, Vec b, Vec c, Vec d) {
 #pragma clang attribute pop
 #endif
 
-const gk::Kernels gk::avx2_kernels = gk::avx2::kKernels;
+const gk::Kernels gk::avx2_kernels = gk::avx2::kKernels<false>;
 #endif

@@ -20,6 +20,19 @@ using Vec = __m512;
 inline Vec load_first(const float* p, int n) { return _mm512_maskz_loadu_ps((1u << n) - 1, p); }
 inline void store_first(float* p, Vec v, int n) { _mm512_mask_storeu_ps(p, (1u << n) - 1, v); }
 
+inline Vec broadcast(float value) { return _mm512_set1_ps(value); }
+
+// In assembly, so that the compiler uses AVX512-BF16 nowhere else.
+inline Vec add_pairs(Vec sum, Vec a, Vec b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+inline Vec to_pairs(Vec first, Vec second) {
+  Vec pairs;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
+  return pairs;
+}
+
 inline __m128 sum_each(Vec a, Vec b, Vec c, Vec d) {
   const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
   const Vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
@@ -36,5 +49,6 @@ inline __m128 sum_each(Vec a, Vec b, Vec c, Vec d) {
 #pragma clang attribute pop
 #endif
 
-const gk::Kernels gk::avx512_kernels = gk::avx512::kKernels;
+const gk::Kernels gk::avx512_kernels = gk::avx512::kKernels<false>;
+const gk::Kernels gk::avx512_bf16_kernels = gk::avx512::kKernels<true>;
 #endif

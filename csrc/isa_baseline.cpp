@@ -15,6 +15,8 @@ inline Vec load_first(const float* p, int n) {
 }
 inline void store_first(float* p, Vec v, int n) { std::memcpy(p, &v, n * sizeof(float)); }
 
+inline Vec broadcast(float value) { return Vec{value, value, value, value}; }
+
 inline float sum(Vec v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 inline Vec sum_each(Vec a, Vec b, Vec c, Vec d) { return Vec{sum(a), sum(b), sum(c), sum(d)}; }
 
@@ -22,4 +24,4 @@ inline Vec sum_each(Vec a, Vec b, Vec c, Vec d) { return Vec{sum(a), sum(b), sum
 
 }  // namespace gk::baseline
 
-const gk::Kernels gk::baseline_kernels = gk::baseline::kKernels;
+const gk::Kernels gk::baseline_kernels = gk::baseline::kKernels<false>;

@@ -22,6 +22,7 @@ std::vector<Isa> find_isas() {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+    if (__builtin_cpu_supports("avx512bf16")) isas.push_back({"avx512_bf16", &avx512_bf16_kernels});
     isas.push_back({"avx512", &avx512_kernels});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
@@ -112,12 +113,12 @@ PyObject* sweep(PyObject*, PyObject* args) {
 
 PyObject* dot(PyObject*, PyObject* args) {
   const Kernels* kernels;
-  int threads, lower;
-  Matrix f, g, out;
-  const float* diag;
-  const bool ok = PyArg_ParseTuple(args, "O&iO&O&O&O&p", to_kernels, &kernels, &threads, to_matrix,
-                                   &f, to_matrix, &g, to_pointer, &diag, to_matrix, &out, &lower);
-  return ok ? run(kernels->dot, f, g, diag, out, lower, threads) : nullptr;
+  int threads;
+  Product p;
+  const bool ok = PyArg_ParseTuple(args, "O&iO&O&O&O&pp", to_kernels, &kernels, &threads, to_matrix,
+                                   &p.f, to_matrix, &p.g, to_pointer, &p.diag, to_matrix, &p.out,
+                                   &p.lower, &p.rounded);
+  return ok ? run(kernels->dot, p, threads) : nullptr;
 }
 
 PyObject* finish(PyObject*, PyObject* args) {

@@ -169,7 +169,7 @@ inline void ridge_solve(Ridge r, const double* lambda0, double eps, bool* unsafe
 // ---- scores = gram[:, subset] @ x, summed in float64 because the terms cancel at small lambda ----
 
 using Doubles = double __attribute__((vector_size(sizeof(Vec))));
-using HalfVec = float __attribute__((vector_size(sizeof(Vec) / 2), aligned(4)));
+using HalfVec = float __attribute__((vector_size(sizeof(Vec) / 2)));
 constexpr int kDoubleLanes = kLanes / 2, kScoreVecs = kRegisters / 8;
 constexpr Index kScoreWidth = kScoreVecs * kDoubleLanes, kScoreBand = 128;
 
@@ -178,9 +178,11 @@ template <int Rows>
 inline void score_tile(const float* columns, const Index* slots, Block<double> x, Block<float> out) {
   Doubles sums[Rows][kScoreVecs] = {}, column[kScoreVecs];
   for (Index s = 0; s < x.cols; ++s) {
-    const auto* from = reinterpret_cast<const HalfVec*>(columns + slots[s] * padded(kScoreBand));
+    const float* from = columns + slots[s] * padded(kScoreBand);
     GK_UNROLL for (int j = 0; j < kScoreVecs; ++j) {
-      column[j] = __builtin_convertvector(from[j], Doubles);
+      HalfVec half;
+      std::memcpy(&half, from + j * kDoubleLanes, sizeof half);
+      column[j] = __builtin_convertvector(half, Doubles);
     }
     GK_UNROLL for (int i = 0; i < Rows; ++i) {
       GK_UNROLL for (int j = 0; j < kScoreVecs; ++j) sums[i][j] += x.row(i)[s] * column[j];

@@ -11,10 +11,12 @@ struct Piece {
 };
 
 // Runs each piece when it is handed the next, which it can then prefetch.
+template <bool Pairs>
 class Worker {
  public:
+  static constexpr Index kWidth = Pairs ? 2 * kColumns : kColumns;
   static constexpr Index kWideRoom = kTokens * padded(kColumns);
-  static constexpr Index kRoom = kWideRoom + kTokens * padded(kThin);
+  static constexpr Index kRoom = kWideRoom + kThin * padded(kColumns);
 
   explicit Worker(float* buffer) : buffer_(buffer) {}
 
@@ -23,11 +25,11 @@ class Worker {
   void add(const Sweep& s, Index doc, Index begin, Index end, Index from, Index to) {
     const Index length = end - begin, parts = std::max<Index>(ceil_div(length, kTokens), 1);
     const Index height = ceil_div(ceil_div(length, parts), kDotRows) * kDotRows;
-    for (Index col = from; col < to; col += kColumns) {
+    for (Index col = from; col < to; col += kWidth) {
       Index token = begin;
       do {
         const Index rows = std::min(height, end - token);
-        const Matrix wide = slice(s.wide, token, rows, col, std::min(kColumns, to - col));
+        const Matrix wide = slice(s.wide, token, rows, col, std::min(kWidth, to - col));
         push({&s, doc, token, col, wide, token == begin, token + rows == end});
         token += rows;
       } while (token < end);
@@ -45,18 +47,23 @@ class Worker {
 
   void run(const Piece& p, Ahead& ahead) const {
     const Sweep& s = *p.sweep;
-    const Floats wide = stage(p.wide, buffer_);
-    if (s.weight.data) {
-      const Matrix weight = slice(s.weight, 0, s.weight.rows, p.col, wide.cols);
-      const Matrix projected = slice(s.projected, p.token, wide.rows, 0, weight.rows);
-      dot_block(wide, block_of<const float>(weight), block_of<float>(projected), false, ahead);
+    const Index tokens = p.wide.rows, cols = p.wide.cols;
+    float* const small = buffer_ + kWideRoom;
+    Floats wide{};
+    if (s.weight.data || !Pairs) wide = stage_dot<Pairs>(p.wide, buffer_);
+    for (Index row = 0; s.weight.data && row < s.weight.rows; row += kThin) {
+      const Floats weight = stage_dot<Pairs>(slice(s.weight, row, kThin, p.col, cols), small);
+      const Matrix projected = slice(s.projected, p.token, tokens, row, kThin);
+      dot_block<Pairs>(wide, weight, block_of<float>(projected), false, ahead);
     }
+    if (Pairs && s.out.data) wide = pair_rows(p.wide, buffer_);
     for (Index row = 0; s.out.data && row < s.out.rows; row += kThin) {
-      const Floats thin = stage(slice(s.thin, p.token, wide.rows, row, kThin), buffer_ + kWideRoom);
-      const Matrix root = p.last ? slice(s.root, row, kThin, p.col, wide.cols) : Matrix{};
-      Block<float> out = block_of<float>(slice(s.out, row, kThin, p.col, wide.cols));
+      const Matrix part = slice(s.thin, p.token, tokens, row, kThin);
+      const Floats thin = Pairs ? pair_rows(part, small) : stage(part, small);
+      const Matrix root = p.last ? slice(s.root, row, kThin, p.col, cols) : Matrix{};
+      Block<float> out = block_of<float>(slice(s.out, row, kThin, p.col, cols));
       out.data += p.doc * s.doc_stride;
-      outer_block({thin, wide, block_of<const float>(root), out, !p.first}, ahead);
+      outer_block<Pairs>({thin, wide, block_of<const float>(root), out, !p.first}, ahead);
     }
   }
 
@@ -65,7 +72,8 @@ class Worker {
 };
 
 // A thread takes whole documents through all the sweeps, while they are in its cache.
-inline void sweep_by_document(const std::vector<Sweep>& sweeps, Ranges docs, Worker& worker) {
+template <class Worker>
+void sweep_by_document(const std::vector<Sweep>& sweeps, Ranges docs, Worker& worker) {
 #pragma omp for schedule(dynamic) nowait
   for (Index doc = 0; doc < docs.count; ++doc) {
     for (const Sweep& s : sweeps) {
@@ -76,7 +84,8 @@ inline void sweep_by_document(const std::vector<Sweep>& sweeps, Ranges docs, Wor
 }
 
 // For few or uneven documents: projections are shared out by token, outer products by column.
-inline void sweep_by_piece(const Sweep& s, Ranges docs, Worker& worker) {
+template <class Worker>
+void sweep_by_piece(const Sweep& s, Ranges docs, Worker& worker) {
   Sweep projection = s, product = s;
   projection.out = product.weight = {};
   const Index tokens = s.weight.data ? s.wide.rows : 0, cols = s.wide.cols;
@@ -95,21 +104,28 @@ inline void sweep_by_piece(const Sweep& s, Ranges docs, Worker& worker) {
 #pragma omp barrier
 }
 
-// A sweep may read as `thin` what an earlier one wrote as `projected`.
-inline void sweep(const std::vector<Sweep>& sweeps, Ranges docs, int threads) {
+template <bool Pairs>
+void sweep_with(const std::vector<Sweep>& sweeps, Ranges docs, int threads) {
   Index longest = 0;
   for (Index doc = 0; doc < docs.count; ++doc) {
     longest = std::max(longest, docs.bounds[doc + 1] - docs.bounds[doc]);
   }
   const bool even = threads == 1 || 4 * longest * threads <= docs.bounds[docs.count];
-  const Scratch<float> scratch(Worker::kRoom, threads);
+  const Scratch<float> scratch(Worker<Pairs>::kRoom, threads);
 #pragma omp parallel num_threads(threads)
   {
-    Worker worker(scratch.mine());
+    Worker<Pairs> worker(scratch.mine());
     if (even) {
       sweep_by_document(sweeps, docs, worker);
     } else {
       for (const Sweep& s : sweeps) sweep_by_piece(s, docs, worker);
     }
   }
+}
+
+// A sweep may read as `thin` what an earlier one wrote as `projected`.
+template <bool BFloat>
+void sweep(const std::vector<Sweep>& sweeps, Ranges docs, int threads) {
+  const bool rounded = !sweeps.empty() && sweeps[0].wide.type == Type::bf16;
+  (rounded ? sweep_with<BFloat> : sweep_with<false>)(sweeps, docs, threads);
 }

@@ -1,20 +1,20 @@
-// The two register tiles that do all float32 arithmetic. Neither needs its operands packed.
+// The two register tiles that do all the arithmetic. Neither needs its operands packed.
 
 #define GK_UNROLL _Pragma("GCC unroll 8")
 
-inline Vec load(const float* p) {
-  Vec v;
-  std::memcpy(&v, p, sizeof v);
-  return v;
+// With `Pairs`, each entry of an operand holds two bfloat16 terms (see pairs.h).
+template <bool Pairs>
+inline Vec add_product(Vec sum, Vec a, Vec b) {
+  if constexpr (Pairs) return add_pairs(sum, a, b);
+  return sum + a * b;
 }
-inline void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
 
 // ---- out += f @ g.T, with vectors along the shared dimension ----
 
 constexpr int kDotRows = kRegisters == 32 ? 6 : 3, kDotCols = 4;
 
 // Past an edge the tile repeats the last row, and drops those sums.
-template <class Out>
+template <bool Pairs, class Out>
 inline void dot_tile(Floats f, Floats g, Index row, Index col, Block<Out> out, Ahead& next) {
   const float *fs[kDotRows], *gs[kDotCols];
   GK_UNROLL for (int i = 0; i < kDotRows; ++i) fs[i] = f.row(std::min(row + i, f.rows - 1));
@@ -28,7 +28,9 @@ inline void dot_tile(Floats f, Floats g, Index row, Index col, Block<Out> out, A
     GK_UNROLL for (int i = 0; i < kDotRows; ++i) left[i] = load(fs[i] + k);
     GK_UNROLL for (int j = 0; j < kDotCols; ++j) {
       const Vec right = load(gs[j] + k);
-      GK_UNROLL for (int i = 0; i < kDotRows; ++i) sums[i][j] += left[i] * right;
+      GK_UNROLL for (int i = 0; i < kDotRows; ++i) {
+        sums[i][j] = add_product<Pairs>(sums[i][j], left[i], right);
+      }
     }
   }
   next = ahead;
@@ -36,17 +38,22 @@ inline void dot_tile(Floats f, Floats g, Index row, Index col, Block<Out> out, A
     GK_UNROLL for (int i = 0; i < kDotRows; ++i) left[i] = load_first(fs[i] + k, rest);
     GK_UNROLL for (int j = 0; j < kDotCols; ++j) {
       const Vec right = load_first(gs[j] + k, rest);
-      GK_UNROLL for (int i = 0; i < kDotRows; ++i) sums[i][j] += left[i] * right;
+      GK_UNROLL for (int i = 0; i < kDotRows; ++i) {
+        sums[i][j] = add_product<Pairs>(sums[i][j], left[i], right);
+      }
     }
   }
 
-  typedef Out Four __attribute__((vector_size(4 * sizeof(Out)), aligned(sizeof(Out))));
+  typedef Out Four __attribute__((vector_size(4 * sizeof(Out))));
   GK_UNROLL for (int i = 0; i < kDotRows; ++i) {
     if (row + i >= f.rows) break;
     const auto four = sum_each(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
     Out* to = out.row(row + i) + col;
     if (col + kDotCols <= g.rows) {
-      *reinterpret_cast<Four*>(to) += __builtin_convertvector(four, Four);
+      Four total;
+      std::memcpy(&total, to, sizeof total);
+      total += __builtin_convertvector(four, Four);
+      std::memcpy(to, &total, sizeof total);
     } else {
       for (int j = 0; col + j < g.rows; ++j) to[j] += four[j];
     }
@@ -54,11 +61,11 @@ inline void dot_tile(Floats f, Floats g, Index row, Index col, Block<Out> out, A
 }
 
 // With `lower`, tiles wholly above the diagonal are left out.
-template <class Out>
+template <bool Pairs, class Out>
 void dot_block(Floats f, Floats g, Block<Out> out, bool lower, Ahead& ahead) {
   for (Index row = 0; row < f.rows; row += kDotRows) {
     const Index cols = lower ? std::min(g.rows, row + kDotRows) : g.rows;
-    for (Index col = 0; col < cols; col += kDotCols) dot_tile(f, g, row, col, out, ahead);
+    for (Index col = 0; col < cols; col += kDotCols) dot_tile<Pairs>(f, g, row, col, out, ahead);
   }
 }
 
@@ -77,7 +84,7 @@ inline Vec load_lanes(const float* p, int lanes) {
   return Partial ? load_first(p, lanes) : load(p);
 }
 
-template <int Rows, int Vecs, bool Partial>
+template <bool Pairs, int Rows, int Vecs, bool Partial>
 inline void outer_tile(const Outer& o, Index row, Index col, Ahead& next) {
   const int lanes = Partial ? o.wide.cols - col : kLanes;
   const float *thin = o.thin.data + row, *wide = o.wide.data + col;
@@ -89,7 +96,10 @@ inline void outer_tile(const Outer& o, Index row, Index col, Ahead& next) {
     ahead.step();
     GK_UNROLL for (int j = 0; j < Vecs; ++j) right[j] = load_lanes<Partial>(wide + j * kLanes, lanes);
     GK_UNROLL for (int i = 0; i < Rows; ++i) {
-      GK_UNROLL for (int j = 0; j < Vecs; ++j) sums[i][j] += thin[i] * right[j];
+      const Vec left = broadcast(thin[i]);
+      GK_UNROLL for (int j = 0; j < Vecs; ++j) {
+        sums[i][j] = add_product<Pairs>(sums[i][j], left, right[j]);
+      }
     }
   }
   next = ahead;
@@ -109,22 +119,23 @@ inline void outer_tile(const Outer& o, Index row, Index col, Ahead& next) {
   }
 }
 
-template <int Vecs, bool Partial = false>
+template <bool Pairs, int Vecs, bool Partial = false>
 void outer_strip(const Outer& o, Index col, Ahead& ahead) {
   const Index rows = o.thin.cols;
   Index row = 0;
   for (; row + kOuterRows <= rows; row += kOuterRows) {
-    outer_tile<kOuterRows, Vecs, Partial>(o, row, col, ahead);
+    outer_tile<Pairs, kOuterRows, Vecs, Partial>(o, row, col, ahead);
   }
-  for (; row + 4 <= rows; row += 4) outer_tile<4, Vecs, Partial>(o, row, col, ahead);
-  for (; row < rows; ++row) outer_tile<1, Vecs, Partial>(o, row, col, ahead);
+  for (; row + 4 <= rows; row += 4) outer_tile<Pairs, 4, Vecs, Partial>(o, row, col, ahead);
+  for (; row < rows; ++row) outer_tile<Pairs, 1, Vecs, Partial>(o, row, col, ahead);
 }
 
-inline void outer_block(const Outer& o, Ahead& ahead) {
+template <bool Pairs>
+void outer_block(const Outer& o, Ahead& ahead) {
   const Index cols = o.wide.cols;
   Index col = 0;
-  for (; col + 3 * kLanes <= cols; col += 3 * kLanes) outer_strip<3>(o, col, ahead);
-  for (; col + 2 * kLanes <= cols; col += 2 * kLanes) outer_strip<2>(o, col, ahead);
-  for (; col + kLanes <= cols; col += kLanes) outer_strip<1>(o, col, ahead);
-  if (col < cols) outer_strip<1, true>(o, col, ahead);
+  for (; col + 3 * kLanes <= cols; col += 3 * kLanes) outer_strip<Pairs, 3>(o, col, ahead);
+  for (; col + 2 * kLanes <= cols; col += 2 * kLanes) outer_strip<Pairs, 2>(o, col, ahead);
+  for (; col + kLanes <= cols; col += kLanes) outer_strip<Pairs, 1>(o, col, ahead);
+  if (col < cols) outer_strip<Pairs, 1, true>(o, col, ahead);
 }

@@ -21,7 +21,7 @@ ISAS: tuple[str, ...] = _C.isas()
 
 # The one in use follows torch's own choice, so ATEN_CPU_CAPABILITY lowers both.
 _torch_isa = torch.backends.cpu.get_cpu_capability().lower()
-isa = _torch_isa if _torch_isa in ISAS else "baseline"
+isa = next((name for name in ISAS if name.startswith(_torch_isa)), "baseline")
 
 # A Gram entry takes one addition for about every 768 features. Up to this width float32 can make
 # them, within 1e-5 even if all round the same way.
@@ -71,7 +71,8 @@ def sweep(cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
 
 def matmul(f: Tensor, g: Tensor) -> Tensor:
     out = empty(f, (f.shape[0], g.shape[0])).zero_()
-    _call(_C.dot, _matrix(f), _matrix(g), 0, _matrix(out), False)
+    rounded = f.dtype == g.dtype == torch.bfloat16
+    _call(_C.dot, _matrix(f), _matrix(g), 0, _matrix(out), False, rounded)
     return out
 
 
@@ -81,12 +82,13 @@ class Sums:
     def __init__(
         self, like: Tensor, rows: int, cols: int | None, width: int, tokens: int | None = None
     ) -> None:
-        self._lower = cols is None
+        self._lower, self._rounded = cols is None, like.dtype == torch.bfloat16
         dtype = torch.float32 if width <= _FLOAT32_WIDTH else torch.float64
         self._sums = empty(like, (rows, rows if cols is None else cols), dtype).zero_()
 
     def add(self, f: Tensor, g: Tensor, diag: Tensor | None = None) -> None:
-        _call(_C.dot, _matrix(f), _matrix(g), _address(diag), _matrix(self._sums), self._lower)
+        operands = _matrix(f), _matrix(g), _address(diag)
+        _call(_C.dot, *operands, _matrix(self._sums), self._lower, self._rounded)
 
     def result(self) -> Tensor:
         out = (

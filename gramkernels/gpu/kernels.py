@@ -151,8 +151,8 @@ def dot_kernel(
 
 @triton.jit
 def reduce_kernel(
-    slots: tl.tensor, count: tl.tensor, pitch: tl.tensor, out: tl.tensor, n: tl.tensor, m: tl.tensor,
-    LOWER: tl.constexpr, ADD: tl.constexpr,
+    slots: tl.tensor, count: tl.tensor, pitch: tl.tensor,
+    out: tl.tensor, n: tl.tensor, m: tl.tensor, LOWER: tl.constexpr, ADD: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of the sum of `count` slots (n, pitch). LOWER mirrors the lower triangle."""

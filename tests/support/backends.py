@@ -9,7 +9,7 @@ import torch
 import gramkernels
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
-KERNELS = ["avx512", "avx2", "baseline", "triton"]
+KERNELS = ["avx512_bf16", "avx512", "avx2", "baseline", "triton"]
 
 
 def mend_interpreter(patch):

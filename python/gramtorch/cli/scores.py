@@ -49,7 +49,8 @@ def parse_subset(text: str, size: int) -> list[int]:
         first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, -1)
         if not first <= last < size:
             raise ValueError(
-                f"--subset: expected numbers or ranges from 0 to {size - 1}, like 0,3,5-8, got {part!r}"
+                f"--subset: expected numbers or ranges from 0 to {size - 1}, like 0,3,5-8, "
+                f"got {part!r}"
             )
         members += range(first, last + 1)
     return list(dict.fromkeys(members))

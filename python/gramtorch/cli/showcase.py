@@ -15,8 +15,8 @@ SUBSET = [0, 1, 2, 3]
 
 def run(model: str, out: Path | None) -> None:
     if out is None:
-        names = (f"gramkernels-demo{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
-        out = next(folder for folder in map(Path, names) if not folder.exists())
+        free = (f"gramkernels-demo{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+        out = next(folder for folder in map(Path, free) if not folder.exists())
     elif out.exists() and any(out.iterdir()):
         raise ValueError(f"{out} is not empty. Choose a new folder.")
     docs = records.read(CORPUS)

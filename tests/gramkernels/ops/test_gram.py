@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gramkernels import gram
+from gramkernels import cpu, gram
 from tests.support.layers import DTYPES, assert_close
 
 
@@ -41,6 +41,8 @@ def test_any_threads(isa, threads, count):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_16_bit_value_widens_exactly(isa, dtype):
     values = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
+    if cpu.isa == "avx512_bf16" and dtype == torch.bfloat16:  # It takes subnormals for zero.
+        values = values[~(values.abs() < torch.finfo(dtype).tiny)][:, None]
     widened = gram(values, torch.ones(1, 1, dtype=dtype))
     torch.testing.assert_close(widened, values.float(), rtol=0, atol=0, equal_nan=True)
 

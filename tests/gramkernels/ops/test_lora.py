@@ -54,8 +54,9 @@ def test_panel_by_panel(device, small_panels, dtype, kinds, other):
 
 
 @pytest.mark.parametrize("rank", [1, 16, 27, 64, 133])
-def test_ranks(device, small_panels, rank):
-    check(device, [9, 70], 50, 65, rank)
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_ranks(device, small_panels, rank, dtype):
+    check(device, [9, 70], 50, 65, rank, dtype)
 
 
 @pytest.mark.parametrize("docs", [1, 17, 35])
@@ -65,9 +66,10 @@ def test_numbers_of_documents(device, docs):
 
 @pytest.mark.parametrize("count", [1, 2, 5])
 @pytest.mark.parametrize("lengths", [[700, 3], [100, 0, 215] * 14])
-def test_long_documents_and_wide_layers_on_any_threads(isa, threads, count, lengths):
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_long_documents_and_wide_layers_on_any_threads(isa, threads, count, lengths, dtype):
     threads(count)
-    check(isa, lengths, 1201, 613, 12)
+    check(isa, lengths, 1201, 614, 12, dtype)
 
 
 def test_more_documents_than_fit_a_panel(isa):
@@ -93,18 +95,19 @@ def test_feature_order(device):
     assert_close(lora_features(x, dy, a, b, cu, precond=precond), expected, torch.float32)
 
 
-def test_dense_and_strided_input(device):
-    x = torch.randn(11, 4, 40, device=device).permute(1, 0, 2)[:, :, ::2]
-    dy = torch.randn(23, 44, device=device).T.view(4, 11, 23)
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_dense_and_strided_input(device, dtype):
+    x = torch.randn(11, 4, 40, device=device, dtype=dtype).permute(1, 0, 2)[:, :, ::2]
+    dy = torch.randn(23, 44, device=device, dtype=dtype).T.view(4, 11, 23)
     b, a = (w.T for w in adapter(5, 23, 20, device=device))
     precond = torch.rand(20, 5, device=device).T, torch.rand(1, 5, device=device).expand(23, 5)
     cu = torch.arange(5) * 11
     expected = expected_gram(lora_gradients(x.flatten(0, 1), dy.flatten(0, 1), cu, a, b), precond)
-    assert_close(lora_gram(x, dy, a, b, precond=precond), expected, torch.float32)
+    assert_close(lora_gram(x, dy, a, b, precond=precond), expected, dtype)
     packed = x.flatten(0, 1), dy.flatten(0, 1), cu.int().repeat_interleave(2)[::2]
     mixed = lora_gram(x, dy, a, b, precond=precond, other=packed)
-    assert_close(mixed, expected, torch.float32)
-    assert_close(gram(lora_features(x, dy, a, b, precond=precond)), expected, torch.float32)
+    assert_close(mixed, expected, dtype)
+    assert_close(gram(lora_features(x, dy, a, b, precond=precond)), expected, dtype)
 
 
 @pytest.mark.parametrize("size", [1e-4, 1e3])

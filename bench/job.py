@@ -1,0 +1,114 @@
+"""Times the whole job beside the other ways to the same Gram, and prints a table.
+
+    ./run peers [--docs 32 256] [--model NAME] [--ways loop opacus ...] [--repeats 3]
+
+Each timing is the first call in a new process. The ways take turns, and each shows its median.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import gramtorch.job
+from bench import measure, models, peers
+from bench.models import Docs
+from gramtorch import anatomy
+from gramtorch.passes import matmul
+
+
+def ours(model: nn.Module, docs: Docs, precond: str = "identity") -> peers.Job:
+    return partial(gramtorch.gram, model, docs, precond=precond)
+
+
+def on_mkl(model: nn.Module, docs: Docs) -> peers.Job:
+    matmul.ONEDNN = False
+    return ours(model, docs)
+
+
+def in_bfloat16(model: nn.Module, docs: Docs) -> peers.Job:
+    return torch.autocast("cpu", torch.bfloat16)(ours(model, docs))
+
+
+def fitted_ekfac(model: nn.Module, docs: Docs) -> peers.Job:
+    precond = gramtorch.fit_preconditioner(model, docs, "ekfac")
+    return partial(gramtorch.gram, model, docs, precond=precond)
+
+
+def matmuls(model: nn.Module, docs: Docs) -> Callable[[], None]:
+    """The floor: each frozen weight's two products, on 768 tokens at a time."""
+    layers = [m for m in model.modules() if anatomy.is_linear(m) and not m.weight.requires_grad]
+    weights = [part for layer in layers for part in layer.weight.detach().split(4096)]
+    tokens = sum(len(doc["input_ids"]) for doc in docs)
+    rows = {size: torch.randn(768, size) for weight in weights for size in weight.shape}
+
+    def run() -> None:
+        for start in range(0, tokens, 768):
+            for weight in weights:
+                matmul.linear(rows[weight.shape[1]][: tokens - start], weight)
+                matmul.linear(rows[weight.shape[0]][: tokens - start], weight.T)
+
+    return run
+
+
+PEERS = "opacus", "bergson", "dattri_llm", "kronfluence"
+# way: (how to set it up, the way whose Gram it must equal)
+WAYS: dict[str, tuple[Callable[[nn.Module, Docs], Any], str | None]] = {
+    "gramtorch": (ours, "loop"),
+    "loop": (lambda model, docs: partial(models.loop, model, docs), None),
+    **{name: (getattr(peers, name), "loop") for name in PEERS[:3]},
+    "matmuls": (matmuls, None),
+    "on_mkl": (on_mkl, "loop"),
+    "bfloat16": (in_bfloat16, "loop"),
+    **{kind: (partial(ours, precond=kind), None) for kind in ("adam", "muon", "riemannion")},
+    "fitted_ekfac": (fitted_ekfac, None),
+    "ekfac": (partial(ours, precond="ekfac"), None),
+    "kronfluence": (peers.kronfluence, "ekfac"),
+}
+
+
+def once(way: str, name: str, count: int) -> tuple[float, int, list[list[float]] | None]:
+    model = models.with_adapter(models.pretrained(name))
+    job = WAYS[way][0](model, models.random_documents(model, count, (16, 192)))
+    measure.reset_peak()
+    start = time.perf_counter()
+    gram: Tensor | None = job()
+    took = time.perf_counter() - start
+    return took, measure.resident_bytes("VmHWM"), None if gram is None else gram.tolist()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--docs", type=int, nargs="+", default=[32])
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    ways = [way for way in args.ways if way not in PEERS or importlib.util.find_spec(way)]
+    for count in args.docs:
+        runs: dict[str, list[Any]] = {way: [] for way in ways}
+        for way in ways * args.repeats:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                runs[way].append(process.submit(once, way, args.model, count).result())
+        unit = statistics.median(run[0] for run in runs[ways[0]])
+        print(f"\n| {count} documents | s | range | × {ways[0]} | peak GiB | error |")
+        print("|---" * 6 + "|")
+        for way, own in runs.items():
+            times, peaks, grams = zip(*own, strict=True)
+            took, truth, error = statistics.median(times), runs.get(WAYS[way][1] or ""), ""
+            if truth:
+                error = f"{measure.relative_error(torch.tensor(grams[0]), torch.tensor(truth[0][2])):.1e}"
+            spread, peak = f"{min(times):.1f}–{max(times):.1f}", max(peaks) / 2**30
+            print(f"| {way} | {took:.1f} | {spread} | {took / unit:.2f} | {peak:.2f} | {error} |")
+
+
+if __name__ == "__main__":
+    main()

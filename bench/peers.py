@@ -1,0 +1,134 @@
+"""The same Gram through other libraries. Each imports its library, then returns what to time."""
+
+import tempfile
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from bench.models import Docs, collate, losses, sorted_batches, trainable
+
+Job = Callable[[], Tensor]
+BATCH_TOKENS = 384
+
+
+def _lora_layers(model: nn.Module) -> dict[str, nn.Module]:
+    modules = model.named_modules()
+    return {name: m for name, m in modules if isinstance(m, nn.Linear) and m.weight.requires_grad}
+
+
+def _by_batch(model: nn.Module, docs: Docs, gradients: Callable[[], list[Tensor]]) -> Tensor:
+    """`gradients` gives the per-document gradients that the last backward pass left."""
+    features = torch.empty(len(docs), sum(param.numel() for param in trainable(model)))
+    for batch in sorted_batches(docs, BATCH_TOKENS):
+        losses(model, collate([docs[i] for i in batch])).sum().backward()
+        features[batch] = torch.cat([g.flatten(1) for g in gradients()], 1)
+    return features @ features.T
+
+
+def opacus(model: nn.Module, docs: Docs) -> Job:
+    from opacus import GradSampleModule
+
+    def run() -> Tensor:
+        wrapped = GradSampleModule(model, loss_reduction="sum")
+        for layer in _lora_layers(model).values():
+            layer.training = True
+
+        def gradients() -> list[Tensor]:
+            found = [param.grad_sample for param in trainable(model)]
+            wrapped.zero_grad(set_to_none=True)
+            return found
+
+        return _by_batch(model, docs, gradients)
+
+    return run
+
+
+def dattri_llm(model: nn.Module, docs: Docs) -> Job:
+    from dattri_llm import HookManager, HookManagerConfig
+    from dattri_llm.gradient.callbacks.base import HookManagerCallback
+
+    names, records = list(_lora_layers(model)), []
+
+    class Keep(HookManagerCallback):
+        def on_step_end(self, record: object) -> None:
+            records.append(record)
+
+    def gradients() -> list[Tensor]:
+        data = records.pop().gradient.data
+        return [data[name] for name in names]
+
+    def run() -> Tensor:
+        hooks = dict.fromkeys(names, "linear_io")
+        config = HookManagerConfig(hook_types=hooks, capture_style="materialized")
+        with HookManager(model, config=config, callbacks=[Keep()]).collect():
+            return _by_batch(model, docs, gradients)
+
+    return run
+
+
+def bergson(model: nn.Module, docs: Docs) -> Job:
+    from bergson import CollectorComputer, GradientProcessor, IndexConfig, InMemoryCollector
+    from datasets import Dataset
+
+    data = Dataset.from_list(docs)
+
+    def run() -> Tensor:
+        with tempfile.TemporaryDirectory() as folder:
+            config = IndexConfig(f"{folder}/run", loss_reduction="mean", projection_dim=0)
+            config.partial_run_path.mkdir()
+            collector = InMemoryCollector(
+                model=model.base_model,
+                data=data,
+                cfg=config,
+                processor=GradientProcessor(),
+                target_modules=set(_lora_layers(model.base_model)),
+            )
+            batches = list(sorted_batches(docs, BATCH_TOKENS))
+            computer = CollectorComputer(
+                model, data, collector=collector, batches=batches, cfg=config
+            )
+            computer.run_with_collector_hooks()
+            return sum(g @ g.T for g in collector.gradients.values())
+
+    return run
+
+
+def kronfluence(model: nn.Module, docs: Docs) -> Job:
+    """EK-FAC with the empirical Fisher and its relative damping of 0.1: fit, then all scores."""
+    from kronfluence import Analyzer, FactorArguments, ScoreArguments, Task, prepare_model
+    from kronfluence.utils.dataset import DataLoaderKwargs
+
+    names = list(_lora_layers(model))
+
+    class LanguageModelling(Task):
+        def compute_train_loss(self, batch: dict, model: nn.Module, sample: bool = False) -> Tensor:
+            return losses(model, batch).sum()
+
+        def compute_measurement(self, batch: dict, model: nn.Module) -> Tensor:
+            return losses(model, batch).sum()
+
+        def get_influence_tracked_modules(self) -> list[str]:
+            return names
+
+        def get_attention_mask(self, batch: dict) -> Tensor:
+            return batch["attention_mask"]
+
+    def run() -> Tensor:
+        order = [i for batch in sorted_batches(docs, BATCH_TOKENS) for i in batch]
+        data, task, size = [docs[i] for i in order], LanguageModelling(), 4
+        with tempfile.TemporaryDirectory() as folder:
+            analyzer = Analyzer("gram", prepare_model(model, task), task, True, output_dir=folder)
+            analyzer.set_dataloader_kwargs(DataLoaderKwargs(collate_fn=collate))
+            factors = FactorArguments(strategy="ekfac", use_empirical_fisher=True)
+            analyzer.fit_all_factors("ekfac", data, size, factor_args=factors)
+            steps = -(-len(docs) // size)
+            scoring = ScoreArguments(damping_factor=None, query_gradient_accumulation_steps=steps)
+            analyzer.compute_pairwise_scores(
+                "all", "ekfac", data, data, size, size, score_args=scoring
+            )
+            scores = analyzer.load_pairwise_scores("all")["all_modules"].T
+        back = torch.tensor(order).argsort()
+        return scores[back][:, back]
+
+    return run
