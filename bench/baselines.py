@@ -73,6 +73,11 @@ def _ridges(blocks: Tensor, lambda0: Tensor) -> Tensor:
     return blocks.diagonal(dim1=1, dim2=2).mean(1)[:, None] * lambda0
 
 
+def ridge_each(blocks: Tensor, lambda0: Tensor) -> Tensor:
+    """A float64 solve for each subset and λ: (K, L, S)."""
+    return torch.cat([ridge_solves(block, lambda0) for block in blocks.split(1)])
+
+
 def ridge_solves(blocks: Tensor, lambda0: Tensor) -> Tensor:
     """A batched float64 solve for each λ: (K, L, S)."""
     blocks = blocks.double()

@@ -45,12 +45,13 @@ def compare(benchmark):
         result = benchmark.pedantic(ours, rounds=3, warmup_rounds=1)
         assert exact is None or relative_error(result, exact) < tolerance
         # Plain float32 sums over millions of columns err by up to 4e-3.
-        for function in others.values():
-            assert relative_error(function(), result) < 2e-2
-        ways = {OURS: ours, **others}
-        turns = [{way: seconds(f, 0.1, 1) for way, f in ways.items()} for _ in range(3)]
+        ways, memory = {OURS: ours, **others}, {}
         for way, function in ways.items():
-            measured = min(turn[way] for turn in turns), extra_bytes(function)
+            memory[way], own = extra_bytes(function)
+            assert relative_error(own, result) < 2e-2
+        turns = [{way: seconds(f, 0.1, 1) for way, f in ways.items()} for _ in range(2)]
+        for way in ways:
+            measured = min(turn[way] for turn in turns), memory[way]
             _results[suite][str(case)][way] = benchmark.extra_info[way] = measured
         _floors[suite, str(case)] = floor
 

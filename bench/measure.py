@@ -40,12 +40,12 @@ def reset_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def extra_bytes(function: Callable[[], object]) -> int:
-    """How far a call raises the resident memory, its result included."""
+def extra_bytes(function: Callable[[], Tensor]) -> tuple[int, Tensor]:
+    """How far a call raises the resident memory, its result included, and that result."""
     reset_peak()
     before = resident_bytes("VmRSS")
-    function()
-    return max(resident_bytes("VmHWM") - before, 0)
+    result = function()
+    return max(resident_bytes("VmHWM") - before, 0), result
 
 
 class Ceilings(NamedTuple):

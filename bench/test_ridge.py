@@ -31,7 +31,11 @@ def himalaya(blocks, lambda0):
     return torch.stack(paths).mT
 
 
-WAYS = {"solves": baselines.ridge_solves, "eigh": baselines.ridge_eigh}
+WAYS = {
+    "each": baselines.ridge_each,
+    "batched solves": baselines.ridge_solves,
+    "eigh": baselines.ridge_eigh,
+}
 if importlib.util.find_spec("himalaya"):
     WAYS["himalaya"] = himalaya
 
@@ -59,7 +63,7 @@ def test_path(compare, case):
     )
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES[1::2], ids=str)
 def test_solve(compare, case):
     gram, subsets, lambda0 = problem(*case)
     blocks = baselines.blocks_of(gram, subsets)

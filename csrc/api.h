@@ -49,6 +49,12 @@ struct Product {
 struct Ranges {
   const Index* bounds;
   Index count;
+
+  Index longest() const {
+    Index most = 0;
+    for (Index i = 0; i < count; ++i) most = std::max(most, bounds[i + 1] - bounds[i]);
+    return most;
+  }
 };
 
 // The ridge systems of several subsets. `members` indexes rows and columns of `gram`; when it
@@ -60,12 +66,21 @@ struct Ridge {
   Matrix x;
 };
 
+// Float32 matrices (tokens, heads * size). Without `grad`, `out` is the attention's output. With
+// it, `out` is the gradient of q, and those of k and v are added to `dk` and `dv`.
+struct Attention {
+  Index size;
+  float scale;
+  Matrix q, k, v, out, grad, dk, dv;
+};
+
 struct Kernels {
   void (*sweep)(const std::vector<Sweep>& sweeps, Ranges docs, int threads);
   void (*dot)(const Product& product, int threads);
   void (*finish)(Matrix sums, Matrix out, bool lower, int threads);
   void (*ridge_solve)(Ridge ridge, const double* lambda0, double eps, bool* unsafe, int threads);
   void (*ridge_scores)(Ridge ridge, float* out, int threads);
+  void (*attend)(const Attention& attention, Ranges docs, int threads);
 };
 
 extern const Kernels baseline_kernels;

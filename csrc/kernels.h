@@ -13,9 +13,10 @@ Vec to_pairs(Vec first, Vec second);
 #include "pairs.h"
 #include "tiles.h"
 
+#include "attention.h"
 #include "dot.h"
 #include "ridge.h"
 #include "sweep.h"
 
 template <bool BFloat>
-constexpr Kernels kKernels = {sweep<BFloat>, dot<BFloat>, finish, ridge_solve, ridge_scores};
+constexpr Kernels kKernels = {sweep<BFloat>, dot<BFloat>, finish, ridge_solve, ridge_scores, attend};

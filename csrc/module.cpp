@@ -152,6 +152,18 @@ PyObject* ridge_scores(PyObject*, PyObject* args) {
   return ok ? run(kernels->ridge_scores, ridge, out, threads) : nullptr;
 }
 
+PyObject* attend(PyObject*, PyObject* args) {
+  const Kernels* kernels;
+  int threads;
+  Ranges docs;
+  Attention a;
+  const bool ok = PyArg_ParseTuple(
+      args, "O&iO&LfO&O&O&O&|O&O&O&", to_kernels, &kernels, &threads, to_ranges, &docs, &a.size,
+      &a.scale, to_matrix, &a.q, to_matrix, &a.k, to_matrix, &a.v, to_matrix, &a.out, to_matrix,
+      &a.grad, to_matrix, &a.dk, to_matrix, &a.dv);
+  return ok ? run(kernels->attend, a, docs, threads) : nullptr;
+}
+
 PyMethodDef kMethods[] = {
     {"isas", isas, METH_NOARGS, nullptr},
     {"sweep", sweep, METH_VARARGS, nullptr},
@@ -159,6 +171,7 @@ PyMethodDef kMethods[] = {
     {"finish", finish, METH_VARARGS, nullptr},
     {"ridge_solve", ridge_solve, METH_VARARGS, nullptr},
     {"ridge_scores", ridge_scores, METH_VARARGS, nullptr},
+    {"attend", attend, METH_VARARGS, nullptr},
     {},
 };
 

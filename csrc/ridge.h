@@ -4,6 +4,9 @@
 // the leading j by j part of T gives the Krylov solution of every shifted system, and its
 // residual, so the reduction stops as soon as all of them have converged.
 
+using Doubles = double __attribute__((vector_size(sizeof(Vec))));
+constexpr int kDoubleLanes = kLanes / 2;
+
 inline double inner(const double* a, const double* b, Index n) {
   double sum = 0;
 #pragma omp simd reduction(+ : sum)
@@ -24,15 +27,30 @@ inline double make_reflector(double* v, Index n) {
   return beta;
 }
 
+// x -= u (u . x), in each lane.
+inline void reflect(const double* u, Doubles* x, Index n) {
+  Doubles sums[4] = {};
+  Index i = 0;
+  for (; i + 4 <= n; i += 4) {
+    GK_UNROLL for (int j = 0; j < 4; ++j) sums[j] += u[i + j] * x[i + j];
+  }
+  for (; i < n; ++i) sums[0] += u[i] * x[i];
+  const Doubles sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  for (i = 0; i < n; ++i) x[i] -= u[i] * sum;
+}
+
 class RidgeSolver {
  public:
-  static Index room(Index size, Index lambdas) { return size * (size + 7) + 3 * lambdas; }
+  static Index room(Index size, Index lambdas) {
+    return size * (size + 5 + 2 * kDoubleLanes) + 3 * lambdas;
+  }
 
   // Row j + 1 of `u_` is row j of A, so reflector j overwrites the row that it was made from.
   RidgeSolver(double* room, Index size, const double* lambda0, Index lambdas)
-      : n_(size), lambdas_(lambdas), lambda0_(lambda0), u_(room), a_(u_ + n_),
+      : n_(size), lambdas_(lambdas), lambda0_(lambda0),
+        vectors_(reinterpret_cast<Doubles*>(room)), u_(room + 2 * kDoubleLanes * n_), a_(u_ + n_),
         diagonal_(a_ + n_ * n_), beta_(diagonal_ + n_), w_(beta_ + n_), p_(w_ + n_),
-        pivots_(p_ + n_), pivot_(pivots_ + 2 * n_), guard_(pivot_ + lambdas),
+        pivot_(p_ + n_), guard_(pivot_ + lambdas),
         residual_(guard_ + lambdas) {}
 
   // Reads the upper triangle, scaled to a mean diagonal of 1 so that lambda is lambda0.
@@ -80,23 +98,29 @@ class RidgeSolver {
     return true;
   }
 
-  void solve(Index l, double* x) const {
-    std::fill(x, x + n_, 0.0);
-    x[0] = beta_[0];
-    pivots_[0] = 1 / (diagonal_[0] + lambda0_[l]);
-    for (Index j = 1; j < steps_; ++j) {
-      const double ratio = beta_[j] * pivots_[j - 1];
-      pivots_[j] = 1 / (diagonal_[j] + lambda0_[l] - ratio * beta_[j]);
-      x[j] = -ratio * x[j - 1];
+  // Writes x (lambdas, size), with one lambda in each lane of a vector.
+  void solve(Block<double> out) const {
+    Doubles* const x = vectors_;
+    Doubles* const pivots = x + n_;
+    for (Index first = 0; first < lambdas_; first += kDoubleLanes) {
+      const int lanes = std::min<Index>(kDoubleLanes, lambdas_ - first);
+      Doubles lambda{};
+      for (int l = 0; l < kDoubleLanes; ++l) lambda[l] = lambda0_[first + std::min(l, lanes - 1)];
+      for (Index j = 0; j < n_; ++j) x[j] = Doubles{};
+      x[0] += beta_[0];
+      pivots[0] = 1 / (diagonal_[0] + lambda);
+      for (Index j = 1; j < steps_; ++j) {
+        const Doubles ratio = beta_[j] * pivots[j - 1];
+        pivots[j] = 1 / (diagonal_[j] + lambda - ratio * beta_[j]);
+        x[j] = -ratio * x[j - 1];
+      }
+      x[steps_ - 1] *= pivots[steps_ - 1];
+      for (Index j = steps_ - 2; j >= 0; --j) x[j] = (x[j] - beta_[j + 1] * x[j + 1]) * pivots[j];
+      for (Index j = steps_ - 1; j >= 0; --j) reflect(reflector(j) + j, x + j, n_ - j);
+      for (int l = 0; l < lanes; ++l) {
+        for (Index j = 0; j < n_; ++j) out.row(first + l)[j] = x[j][l] * scale_;
+      }
     }
-    for (Index j = steps_ - 1; j >= 0; --j) {
-      x[j] = (x[j] - (j + 1 < steps_ ? beta_[j + 1] * x[j + 1] : 0)) * pivots_[j];
-    }
-    for (Index j = steps_ - 1; j >= 0; --j) {
-      const double* u = reflector(j) + j;
-      add_scaled(x + j, -inner(u, x + j, n_ - j), u, n_ - j);
-    }
-    for (Index j = 0; j < n_; ++j) x[j] *= scale_;
   }
 
  private:
@@ -145,7 +169,8 @@ class RidgeSolver {
 
   Index n_, lambdas_, steps_ = 0;
   const double* lambda0_;
-  double *u_, *a_, *diagonal_, *beta_, *w_, *p_, *pivots_, *pivot_, *guard_, *residual_;
+  Doubles* vectors_;
+  double *u_, *a_, *diagonal_, *beta_, *w_, *p_, *pivot_, *guard_, *residual_;
   double scale_ = 0;
 };
 
@@ -153,24 +178,21 @@ class RidgeSolver {
 inline void ridge_solve(Ridge r, const double* lambda0, double eps, bool* unsafe, int threads) {
   const Index* bounds = r.subsets.bounds;
   const Block<double> x = block_of<double>(r.x);
-  Index largest = 0;
-  for (Index k = 0; k < r.subsets.count; ++k) largest = std::max(largest, bounds[k + 1] - bounds[k]);
   threads = std::clamp<Index>(r.subsets.count, 1, threads);
-  const Scratch<double> scratch(RidgeSolver::room(largest, x.rows), threads);
+  const Scratch<double> scratch(RidgeSolver::room(r.subsets.longest(), x.rows), threads);
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
   for (Index k = 0; k < r.subsets.count; ++k) {
     RidgeSolver solver(scratch.mine(), bounds[k + 1] - bounds[k], lambda0, x.rows);
     const Index* members = r.members ? r.members + bounds[k] : nullptr;
     unsafe[k] = !solver.load(block_of<const float>(r.gram), members, bounds[k]) || !solver.reduce(eps);
-    for (Index l = 0; l < x.rows && !unsafe[k]; ++l) solver.solve(l, x.row(l) + bounds[k]);
+    if (!unsafe[k]) solver.solve({x.data + bounds[k], x.rows, bounds[k + 1] - bounds[k], x.stride});
   }
 }
 
 // ---- scores = gram[:, subset] @ x, summed in float64 because the terms cancel at small lambda ----
 
-using Doubles = double __attribute__((vector_size(sizeof(Vec))));
 using HalfVec = float __attribute__((vector_size(sizeof(Vec) / 2)));
-constexpr int kDoubleLanes = kLanes / 2, kScoreVecs = kRegisters / 8;
+constexpr int kScoreVecs = kRegisters / 8;
 constexpr Index kScoreWidth = kScoreVecs * kDoubleLanes, kScoreBand = 128;
 
 // `columns` holds a band of each used column of the Gram, and `slots` finds a member's.

@@ -106,11 +106,7 @@ void sweep_by_piece(const Sweep& s, Ranges docs, Worker& worker) {
 
 template <bool Pairs>
 void sweep_with(const std::vector<Sweep>& sweeps, Ranges docs, int threads) {
-  Index longest = 0;
-  for (Index doc = 0; doc < docs.count; ++doc) {
-    longest = std::max(longest, docs.bounds[doc + 1] - docs.bounds[doc]);
-  }
-  const bool even = threads == 1 || 4 * longest * threads <= docs.bounds[docs.count];
+  const bool even = threads == 1 || 4 * docs.longest() * threads <= docs.bounds[docs.count];
   const Scratch<float> scratch(Worker<Pairs>::kRoom, threads);
 #pragma omp parallel num_threads(threads)
   {

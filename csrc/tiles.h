@@ -84,11 +84,13 @@ inline Vec load_lanes(const float* p, int lanes) {
   return Partial ? load_first(p, lanes) : load(p);
 }
 
-template <bool Pairs, int Rows, int Vecs, bool Partial>
+// With `Turned`, thin is given as its transpose, so that the product is thin @ wide.
+template <bool Pairs, bool Turned, int Rows, int Vecs, bool Partial>
 inline void outer_tile(const Outer& o, Index row, Index col, Ahead& next) {
   const int lanes = Partial ? o.wide.cols - col : kLanes;
-  const float *thin = o.thin.data + row, *wide = o.wide.data + col;
-  const Index thin_stride = o.thin.stride, wide_stride = o.wide.stride;
+  const Index thin_stride = Turned ? 1 : o.thin.stride, step = Turned ? o.thin.stride : 1;
+  const float *thin = o.thin.data + row * step, *wide = o.wide.data + col;
+  const Index wide_stride = o.wide.stride;
 
   Vec sums[Rows][Vecs] = {}, right[Vecs];
   Ahead ahead = next;
@@ -96,7 +98,7 @@ inline void outer_tile(const Outer& o, Index row, Index col, Ahead& next) {
     ahead.step();
     GK_UNROLL for (int j = 0; j < Vecs; ++j) right[j] = load_lanes<Partial>(wide + j * kLanes, lanes);
     GK_UNROLL for (int i = 0; i < Rows; ++i) {
-      const Vec left = broadcast(thin[i]);
+      const Vec left = broadcast(thin[i * step]);
       GK_UNROLL for (int j = 0; j < Vecs; ++j) {
         sums[i][j] = add_product<Pairs>(sums[i][j], left, right[j]);
       }
@@ -119,23 +121,24 @@ inline void outer_tile(const Outer& o, Index row, Index col, Ahead& next) {
   }
 }
 
-template <bool Pairs, int Vecs, bool Partial = false>
+template <bool Pairs, bool Turned, int Vecs, bool Partial = false>
 void outer_strip(const Outer& o, Index col, Ahead& ahead) {
-  const Index rows = o.thin.cols;
+  const Index rows = Turned ? o.thin.rows : o.thin.cols;
   Index row = 0;
   for (; row + kOuterRows <= rows; row += kOuterRows) {
-    outer_tile<Pairs, kOuterRows, Vecs, Partial>(o, row, col, ahead);
+    outer_tile<Pairs, Turned, kOuterRows, Vecs, Partial>(o, row, col, ahead);
   }
-  for (; row + 4 <= rows; row += 4) outer_tile<Pairs, 4, Vecs, Partial>(o, row, col, ahead);
-  for (; row < rows; ++row) outer_tile<Pairs, 1, Vecs, Partial>(o, row, col, ahead);
+  for (; row + 4 <= rows; row += 4) outer_tile<Pairs, Turned, 4, Vecs, Partial>(o, row, col, ahead);
+  for (; row < rows; ++row) outer_tile<Pairs, Turned, 1, Vecs, Partial>(o, row, col, ahead);
 }
 
-template <bool Pairs>
+template <bool Pairs, bool Turned = false>
 void outer_block(const Outer& o, Ahead& ahead) {
   const Index cols = o.wide.cols;
   Index col = 0;
-  for (; col + 3 * kLanes <= cols; col += 3 * kLanes) outer_strip<Pairs, 3>(o, col, ahead);
-  for (; col + 2 * kLanes <= cols; col += 2 * kLanes) outer_strip<Pairs, 2>(o, col, ahead);
-  for (; col + kLanes <= cols; col += kLanes) outer_strip<Pairs, 1>(o, col, ahead);
-  if (col < cols) outer_strip<Pairs, 1, true>(o, col, ahead);
+  // Four vectors go as two and two: a strip of one is bound by its loads.
+  for (; col + 3 * kLanes <= cols && cols - col != 4 * kLanes; col += 3 * kLanes) outer_strip<Pairs, Turned, 3>(o, col, ahead);
+  for (; col + 2 * kLanes <= cols; col += 2 * kLanes) outer_strip<Pairs, Turned, 2>(o, col, ahead);
+  for (; col + kLanes <= cols; col += kLanes) outer_strip<Pairs, Turned, 1>(o, col, ahead);
+  if (col < cols) outer_strip<Pairs, Turned, 1, true>(o, col, ahead);
 }

@@ -122,3 +122,9 @@ def ridge_scores(gram: Tensor, members: Tensor, bounds: Tensor, x: Tensor) -> Te
     systems = _matrix(gram), members.data_ptr(), _ranges(bounds), _matrix(x)
     _call(_C.ridge_scores, systems, out.data_ptr())
     return out
+
+
+def attend(bounds: Tensor, scale: float, *tensors: Tensor) -> None:
+    """q, k, v and the output; or q, k, v, dq, the output's gradient, dk and dv. All contiguous."""
+    matrices = (_matrix(tensor.view(len(tensor), -1)) for tensor in tensors)
+    _call(_C.attend, _ranges(bounds), tensors[0].shape[2], scale, *matrices)

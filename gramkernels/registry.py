@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from gramkernels.backends import kernels_for
-from gramkernels.checks import result_dtype
+from gramkernels.checks import check_float, result_dtype
 from gramkernels.interface import Kernels
 
 _library = torch.library.Library("gramkernels", "DEF")
+_TAGS = [torch.Tag.pt2_compliant_tag]
 
 
 class Call(Protocol):
@@ -38,17 +39,9 @@ def register(call_type: Any) -> Callable[..., Tensor]:
     _calls[name] = call_type
 
     def run(*args: Any) -> Tensor:
-        call, first = call_type(*args), args[0]
-        shape = call.shape()
-        kernels = kernels_for(first)
-        if torch._C._is_any_autocast_enabled():
-            with torch.autocast(first.device.type, enabled=False):
-                return run_on(call, kernels, shape)
-        return run_on(call, kernels, shape)
-
-    def run_on(call: Call, kernels: Kernels | None, shape: Sequence[int]) -> Tensor:
-        # Empty shapes take the reference, so that no kernel sees them.
-        return call.run(kernels) if kernels and all(shape) else call.reference().contiguous()
+        call = call_type(*args)
+        kernels = _kernels(call.shape(), args[0])
+        return call.run(kernels) if kernels else _reference(call, args[0]).contiguous()
 
     def fake(*args: Any) -> Tensor:
         return args[0].new_empty(call_type(*args).shape(), dtype=result_dtype(args[0]))
@@ -66,13 +59,50 @@ def register(call_type: Any) -> Callable[..., Tensor]:
         found = dict(zip(wanted, grads, strict=True))
         return tuple(found.get(i) for i in range(len(ctx.needs_input_grad)))
 
-    _library.define(call_type.schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.define(call_type.schema, tags=_TAGS)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"gramkernels::{name}", fake, lib=_library)
     torch.library.register_autograd(
         f"gramkernels::{name}", backward, setup_context=save, lib=_library
     )
     return getattr(torch.ops.gramkernels, name).default
+
+
+def register_into(call_type: Any) -> Callable[..., None]:
+    """Define an op's twin that writes to a first argument `out`, which its `run` also takes."""
+    name, _, arguments = call_type.schema.removesuffix(" -> Tensor").partition("(")
+
+    def check(out: Tensor, *args: Any) -> None:
+        check_float("out", out, call_type(*args).shape(), args[0].device)
+        if out.dtype != result_dtype(args[0]):
+            raise ValueError(f"out: expected {result_dtype(args[0])}, got {out.dtype}")
+
+    def run(out: Tensor, *args: Any) -> None:
+        check(out, *args)
+        call, kernels = call_type(*args), _kernels(out.shape, args[0])
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (out, *args)):
+            raise ValueError("out: expected tensors that need no gradient, got one that does")
+        if kernels and out.stride(1) == 1 and out.stride(0) >= out.shape[1]:
+            call.run(kernels, out)
+            torch.autograd.graph.increment_version(out)
+        else:
+            out.copy_(call.run(kernels) if kernels else _reference(call, args[0]))
+
+    _library.define(f"{name}_into(Tensor(a!) out, {arguments} -> ()", tags=_TAGS)
+    _library.impl(f"{name}_into", run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gramkernels::{name}_into", check, lib=_library)
+    return getattr(torch.ops.gramkernels, f"{name}_into").default
+
+
+def _kernels(shape: Sequence[int], first: Tensor) -> Kernels | None:
+    """Empty results take the reference, so that no kernel sees them."""
+    kernels = kernels_for(first)
+    return kernels if all(shape) else None
+
+
+def _reference(call: Call, first: Tensor) -> Tensor:
+    with torch.autocast(first.device.type, enabled=False):
+        return call.reference()
 
 
 def _gradients(

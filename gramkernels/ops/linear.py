@@ -13,12 +13,12 @@ from gramkernels.batch import (
     outer_products,
     require_signals,
 )
-from gramkernels.checks import add_into, result_dtype
+from gramkernels.checks import add_into, require_tensors, result_dtype
 from gramkernels.interface import Kernels, Sweep
 from gramkernels.memory import empty
 from gramkernels.ops.gram import reference_gram
 from gramkernels.precond import Parts, Precond, flatten
-from gramkernels.registry import register
+from gramkernels.registry import register, register_into
 
 
 def linear_gram(
@@ -49,15 +49,28 @@ def linear_gram(
 
 
 def linear_features(
-    x: Tensor, dy: Tensor, cu_seqlens: Tensor | None = None, *, precond: Precond = None
+    x: Tensor,
+    dy: Tensor,
+    cu_seqlens: Tensor | None = None,
+    *,
+    precond: Precond = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """P^½ g for each document, whose `gram` is `linear_gram`. The arguments are `linear_gram`'s.
+
+    Args:
+        out: where to write them, such as some columns of a wider matrix. As with torch's own
+            `out`, no gradient flows through it.
 
     Returns:
         (N, d_out · d_in), flattened from the weight's shape (d_out, d_in).
     """
     require_signals(x, dy, cu_seqlens)
-    return _linear_features(x, dy, cu_seqlens, *flatten("precond", precond))
+    if out is None:
+        return _linear_features(x, dy, cu_seqlens, *flatten("precond", precond))
+    require_tensors(out=out)
+    _linear_features_into(out, x, dy, cu_seqlens, *flatten("precond", precond))
+    return out
 
 
 _ARGUMENTS = (
@@ -114,12 +127,13 @@ class _LinearFeatures(_Linear):
         g = self.gradients(self.signals[0])
         return self.precond.roots(self.dtype, symmetric=True).apply(g).flatten(1)
 
-    def run(self, kernels: Kernels) -> Tensor:
+    def run(self, kernels: Kernels, out: Tensor | None = None) -> Tensor:
         (batch,), root = self.prepare(kernels, symmetric=True)
         x, dy = batch.x, batch.dy
-        out = empty(x, (batch.docs, dy.shape[1], x.shape[1]))
-        kernels.sweep(batch.cu_seqlens, [Sweep(x, dy, root, out)])
-        return out.flatten(1)
+        out = empty(x, (batch.docs, self.width)) if out is None else out
+        tiles = out.view(batch.docs, dy.shape[1], x.shape[1])
+        kernels.sweep(batch.cu_seqlens, [Sweep(x, dy, root, tiles)])
+        return out
 
 
 class _LinearGram(_Linear):
@@ -147,4 +161,5 @@ class _LinearGram(_Linear):
 
 
 _linear_features = register(_LinearFeatures)
+_linear_features_into = register_into(_LinearFeatures)
 _linear_gram = register(_LinearGram)

@@ -157,9 +157,9 @@ class _Lora:
         for_a, for_b = self.roots(symmetric=symmetric)
         a, bt = self.a.float(), self.b.float().T
         if for_b.right is not None:
-            a = for_b.right.T @ a
+            a = (for_b.right.T.double() @ a.double()).float()  # Autocast leaves float64 alone.
         if for_a.left is not None:
-            bt = for_a.left.T @ bt
+            bt = (for_a.left.T.double() @ bt.double()).float()
         if self.scale != 1:
             a, bt = a * self.scale, bt * self.scale
         root_a = None if for_a.diag is None else for_a.diag.contiguous()

@@ -88,7 +88,7 @@ def group(
     for doc in sorted(docs, key=lambda doc: -doc.length):
         kinds[kind_of(doc), regime(doc.length)].append(doc)
     # A packed batch pads in attention alone, so it can mix lengths more freely.
-    waste = 2.0 if packed else 1.25
+    waste = 3.0 if packed else 1.25
     for same in kinds.values():
         left = sum(doc.length for doc in same)
         batch: list[Document] = []

@@ -11,8 +11,8 @@ from gramtorch import anatomy
 from gramtorch.documents import Document
 from gramtorch.gradients import Schema
 
-# On a CPU, matmuls are within 10% of their peak from 500 rows, and larger batches leave the cache.
-_BATCH_TOKENS = {"cpu": 768}
+# On a CPU, matmuls are within 10% of their peak from 500 rows, and more rows cost page faults.
+_BATCH_TOKENS = {"cpu": 600}
 _GPU_BATCH_TOKENS = 16384
 
 

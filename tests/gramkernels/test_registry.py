@@ -98,6 +98,12 @@ def test_compiles_whole_with_gradients(name, dynamic):
     assert max(error(a.grad, b.grad) for a, b in zip(single, exact, strict=True)) < 1e-4
 
 
+def test_opcheck_with_out():
+    args = torch.empty(3, 12), torch.randn(5, 4), torch.randn(5, 3), CU
+    results = torch.library.opcheck(torch.ops.gramkernels.linear_features_into.default, args)
+    assert set(results.values()) == {"SUCCESS"}
+
+
 def test_compiles_with_inductor():
     function, args = CASES["lora_gram"][0], inputs("lora_gram", torch.float32)
     with torch.no_grad():

@@ -67,7 +67,7 @@ def test_data_sets_and_tensors():
     assert error(gramtorch.gram(model, tensors), expected) < 1e-5
 
 
-def test_one_pass_a_document_through_the_lora_kernel():
+def test_one_pass_a_document_through_the_kernels():
     ops, done = set(), []
 
     class Record(TorchDispatchMode):
@@ -78,7 +78,7 @@ def test_one_pass_a_document_through_the_lora_kernel():
     with Record():
         gramtorch.gram(lora_model(), DOCS, QUERIES, precond="adam", progress=done.append)
     assert sum(done) == len(DOCS) + len(QUERIES)
-    assert {"gramkernels::lora_features", "gramkernels::gram"} <= ops
+    assert {"gramkernels::linear_features_into", "gramkernels::gram"} <= ops
 
 
 @pytest.mark.parametrize(("make", "memory"), [(lora_model, "0.1MB"), (base_model, 400_000)])

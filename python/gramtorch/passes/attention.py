@@ -2,6 +2,7 @@
 
 Around each attention call the row is spread into one padded row a document. The model's own mask
 builder and attention function then run, so its sliding windows, caps and sinks hold at any length.
+On a CPU, plain causal attention takes a C++ kernel instead.
 """
 
 import sys
@@ -13,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gramkernels import backend_for
+from gramkernels.attention import causal_attention
 from gramtorch.anatomy import text_config, transformer_of
 from gramtorch.batches import Batch
 from gramtorch.passes.patching import replaced
@@ -38,6 +41,7 @@ class _Rows:
     def __init__(self, batch: Batch, implementation: str, device: torch.device) -> None:
         self.implementation = implementation
         self.count, self.longest = batch.mask.shape
+        self.cu_seqlens = torch.tensor(batch.bounds([batch.tokens]))
         self.even = bool(batch.mask.all())
         # Padding repeats a document's last token, which a causal mask hides from the real ones.
         self.spread = (batch.mask.flatten().cumsum(0) - 1).to(device)
@@ -109,5 +113,21 @@ def _attend(
     if (length := query.shape[2]) <= rows.longest:  # The general tap has split the row already.
         mask = None if attention_mask is None else attention_mask[..., :length, :length]
         return attend(module, query, key, value, mask, **kwargs)[0], None
+    if attention_mask is None and _is_plain(rows, module, query, value, kwargs):
+        q, k, v = (t.squeeze(0).transpose(0, 1).float() for t in (query, key, value))
+        scale = kwargs.get("scaling") or q.shape[2] ** -0.5
+        return causal_attention(q, k, v, rows.cu_seqlens, scale)[None].to(value.dtype), None
     output, _ = attend(module, *map(rows.to_rows, (query, key, value)), attention_mask, **kwargs)
     return rows.from_rows(output), None
+
+
+def _is_plain(rows: _Rows, module: nn.Module, query: Tensor, value: Tensor, kwargs: Any) -> bool:
+    """Whether this is ordinary causal attention that suits the C++ kernel."""
+    extras = "position_bias", "softcap", "s_aux", "is_causal"
+    return (
+        rows.implementation == "sdpa"
+        and backend_for(query) == "cpu"
+        and getattr(module, "is_causal", True)
+        and all(kwargs.get(name) is None for name in extras)
+        and query.shape[3] == value.shape[3]
+    )

@@ -5,6 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
+import gramkernels
 from gramtorch.batches import Batch
 from gramtorch.gradients import Block, Factors, Gradients, Schema
 
@@ -21,22 +22,20 @@ class Collector:
         self._written: set[Block] = set()
         self._uses: dict[Block, list[Factors]] = defaultdict(list)
 
-    def add(self, param: Tensor, gradients: Tensor) -> None:
-        """Add (documents, rows, cols) to a dense block. The uses of a shared weight add up."""
-        block = self.schema.blocks[param]
-        view = block.view(self._dense)
-        if block in self._written:
-            view += gradients.to(view.device)
-        else:
-            view.copy_(gradients)
-            self._written.add(block)
-
     def add_factors(self, param: Tensor, left: Tensor, right: Tensor, bounds: list[int]) -> None:
-        block, device = self.schema.blocks[param], self._dense.device
+        """Add left.T @ right over each document's rows. The uses of a shared weight add up."""
+        block, dense = self.schema.blocks[param], self._dense
+        factors = Factors(left.to(dense.device), right.to(dense.device), bounds)
         if block.columns is None:
-            self._uses[block].append(Factors(left.to(device), right.to(device), bounds))
+            self._uses[block].append(factors)
+        elif block in self._written or (dense.dtype == torch.float64) != (
+            left.dtype == torch.float64
+        ):
+            self._zeroed(block).add_(factors.formed())
         else:
-            self.add(param, Factors(left, right, bounds).formed())
+            self._written.add(block)
+            flat = Factors(factors.right, factors.left, bounds) if block.flipped else factors
+            gramkernels.linear_features(*flat.arguments(), out=dense[:, block.columns])
 
     def add_one(self, param: Tensor, doc: int, gradient: Tensor) -> None:
         """Add a gradient from autograd for one document."""

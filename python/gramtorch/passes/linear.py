@@ -1,6 +1,6 @@
 """The tap on a linear layer: it forms no batch gradient, and hands x and dy to the kernels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,11 +24,25 @@ def is_plain_linear(module: nn.Module) -> bool:
     )
 
 
+class Step(NamedTuple):
+    """What one call of a layer leaves for its backward pass."""
+
+    collector: Collector
+    bounds: list[int] | None  # each document's rows; None if there is nothing to record
+    x: Tensor
+    kept: list[Tensor]
+
+    def record(self, param: Tensor | None, left: Tensor, right: Tensor) -> None:
+        """Each document's gradient of `param` is left.T @ right over its rows."""
+        if self.bounds is not None and param is not None and param.requires_grad:
+            self.collector.add_factors(param, left, right, self.bounds)
+
+
 class LinearTap:
     def __init__(self, layer: Any) -> None:
-        self.module, self.layer = layer, layer
+        self.module, self.layer, self._transposed = layer, layer, is_conv1d(layer)
         self.params = [param for param in layer.parameters() if param.requires_grad]
-        self._cast: Tensor | None = None
+        self._casts: dict[Tensor, Tensor] = {}
 
     def __call__(self, collector: Collector, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         bounds = collector.batch.bounds(x.shape[:-1]) if self.params else None
@@ -39,31 +53,29 @@ class LinearTap:
         y = _Product.apply(rows, anchor, self, collector, bounds)
         return y.view(*x.shape[:-1], y.shape[-1])
 
+    def cast(self, param: Tensor, dtype: torch.dtype) -> Tensor:
+        """A parameter outside autograd. A copy in another type is kept for the whole job."""
+        if param not in self._casts or self._casts[param].dtype != dtype:
+            self._casts[param] = param.detach().to(dtype)
+        return self._casts[param]
+
     def weight(self, dtype: torch.dtype) -> Tensor:
-        """(d_out, d_in). A copy that autocast needs is kept for the whole job."""
-        weight = self.layer.weight.detach()
-        if weight.dtype != dtype:
-            if self._cast is None or self._cast.dtype != dtype:
-                self._cast = weight.to(dtype)
-            weight = self._cast
-        return weight.T if is_conv1d(self.layer) else weight
+        """(d_out, d_in)."""
+        weight = self.cast(self.layer.weight, dtype)
+        return weight.T if self._transposed else weight
 
     def bias(self, dtype: torch.dtype) -> Tensor | None:
-        return None if self.layer.bias is None else self.layer.bias.detach().to(dtype)
+        return None if self.layer.bias is None else self.cast(self.layer.bias, dtype)
 
-    def output(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight(x.dtype), self.bias(x.dtype))
+    def output(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """y, and whatever `backward` needs besides x."""
+        return linear(x, self.weight(x.dtype), self.bias(x.dtype)), []
 
-    def input_gradient(self, dy: Tensor) -> Tensor:
-        return linear(dy, self.weight(dy.dtype).T)
-
-    def record(self, collector: Collector, x: Tensor, dy: Tensor, bounds: list[int]) -> None:
-        weight, bias = self.layer.weight, self.layer.bias
-        if weight.requires_grad:
-            left, right = (x, dy) if is_conv1d(self.layer) else (dy, x)
-            collector.add_factors(weight, left, right, bounds)
-        if bias is not None and bias.requires_grad:
-            collector.add_factors(bias, dy.new_ones(len(dy), 1), dy, bounds)
+    def backward(self, step: Step, dy: Tensor, needs_dx: bool) -> Tensor | None:
+        step.record(self.layer.weight, *((step.x, dy) if self._transposed else (dy, step.x)))
+        if self.layer.bias is not None and self.layer.bias.requires_grad:
+            step.record(self.layer.bias, dy.new_ones(len(dy), 1), dy)
+        return linear(dy, self.weight(dy.dtype).T) if needs_dx else None
 
 
 class _Product(torch.autograd.Function):
@@ -77,14 +89,12 @@ class _Product(torch.autograd.Function):
         bounds: list[int] | None,
     ) -> Tensor:
         ctx.tap, ctx.collector, ctx.bounds = tap, collector, bounds
-        if bounds is not None:
-            ctx.save_for_backward(x)
-        return tap.output(x)
+        y, kept = tap.output(x)
+        ctx.save_for_backward(x.new_empty(0) if bounds is None else x, *kept)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dy = dy.contiguous()
-        if ctx.bounds is not None:
-            ctx.tap.record(ctx.collector, ctx.saved_tensors[0].detach(), dy, ctx.bounds)
-        dx = ctx.tap.input_gradient(dy) if ctx.needs_input_grad[0] else None
-        return dx, None, None, None, None
+        x, *kept = (tensor.detach() for tensor in ctx.saved_tensors)
+        step = Step(ctx.collector, ctx.bounds, x, kept)
+        return ctx.tap.backward(step, dy.contiguous(), ctx.needs_input_grad[0]), *[None] * 4

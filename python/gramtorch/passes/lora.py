@@ -1,14 +1,15 @@
-"""Shortcut: a PEFT LoRA layer as one product, with its gradients from the fused LoRA kernel."""
+"""Shortcut: a PEFT LoRA layer as one step of autograd, which adds its adapters in place.
+
+The thin products x aᵀ and dy b that the passes need anyway go on to the outer-product kernel.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import gramkernels
 from gramtorch.anatomy import loaded_class
-from gramtorch.passes.collector import Collector
-from gramtorch.passes.linear import LinearTap, is_plain_linear
+from gramtorch.passes.linear import LinearTap, Step, is_plain_linear
 from gramtorch.passes.matmul import linear
 from gramtorch.passes.patching import has_hooks
 
@@ -44,39 +45,33 @@ class LoraTap(LinearTap):
         ]
         self.params += [p for a, b, _ in self._adapters for p in (a, b) if p.requires_grad]
 
-    def output(self, x: Tensor) -> Tensor:
-        if x.dtype.itemsize >= 4:
-            return linear(x, self._merged(x.dtype), self.bias(x.dtype))
-        y = super().output(x)
-        for a, b, scale in self._adapters:
-            y.addmm_(x @ a.to(x.dtype).T, b.to(x.dtype).T, alpha=scale)
-        return y
+    def output(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        y, _ = super().output(x)
+        # Like PEFT, keep the adapter out of float16: its small products would underflow.
+        rows = x.float() if x.dtype == torch.float16 else x
+        thin = []
+        for a, b, scale in self._factors(rows.dtype):
+            thin.append(linear(rows, a) if scale == 1 else linear(rows, a).mul_(scale))
+            _add_product(y, thin[-1], b.T)
+        return y, thin
 
-    def input_gradient(self, dy: Tensor) -> Tensor:
-        if dy.dtype.itemsize >= 4:
-            return linear(dy, self._merged(dy.dtype).T)
-        dx = super().input_gradient(dy)
-        for a, b, scale in self._adapters:
-            dx.addmm_(dy @ b.to(dy.dtype), a.to(dy.dtype), alpha=scale)
+    def backward(self, step: Step, dy: Tensor, needs_dx: bool) -> Tensor | None:
+        dx = super().backward(step, dy, needs_dx)
+        dy = dy.float() if dy.dtype == torch.float16 else dy
+        for i, (a, b, scale) in enumerate(self._factors(dy.dtype)):
+            v = linear(dy, b.T) if scale == 1 else linear(dy, b.T).mul_(scale)
+            if dx is not None:
+                _add_product(dx, v, a)
+            step.record(self._adapters[i][0], v, step.x)
+            step.record(self._adapters[i][1], dy, step.kept[i])
         return dx
 
-    def record(self, collector: Collector, x: Tensor, dy: Tensor, bounds: list[int]) -> None:
-        super().record(collector, x, dy, bounds)
-        for a, b, scale in self._adapters:
-            if not (a.requires_grad or b.requires_grad):
-                continue
-            features = gramkernels.lora_features(x, dy, a, b, torch.tensor(bounds), scale=scale)
-            if a.requires_grad:
-                collector.add(a, features[:, : a.numel()].unflatten(1, a.shape))
-            if b.requires_grad:
-                collector.add(b, features[:, a.numel() :].unflatten(1, b.shape[::-1]).mT)
+    def _factors(self, dtype: torch.dtype) -> list[tuple[Tensor, Tensor, float]]:
+        return [(self.cast(a, dtype), self.cast(b, dtype), s) for a, b, s in self._adapters]
 
-    def _merged(self, dtype: torch.dtype) -> Tensor:
-        """W + scale · b a, made anew for each use so that the weights are not held twice.
 
-        Not for 16-bit types, in which the sum would round the adapter away.
-        """
-        weight = self.weight(dtype)
-        for a, b, scale in self._adapters:
-            weight = torch.addmm(weight, b.to(dtype), a.to(dtype), alpha=scale)
-        return weight
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right

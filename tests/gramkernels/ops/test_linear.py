@@ -96,3 +96,17 @@ def test_a_factor_changed_behind_autograds_back_is_factorised_again(device):
     before = linear_gram(x, dy, cu, precond=precond)
     precond.right.data.mul_(4)
     assert_close(linear_gram(x, dy, cu, precond=precond), 4 * before, torch.float32)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_features_into_some_columns(device, step):
+    x, dy, cu = signals(LENGTHS, 12, 9, device=device)
+    wide = torch.ones(len(LENGTHS), 300, device=device)
+    out = wide[:, 5 : 5 + 108 * step : step]
+    assert linear_features(x, dy, cu, out=out) is out
+    assert torch.equal(out, linear_features(x, dy, cu))
+    assert (wide != 1).sum() == out.numel()
+    with pytest.raises(ValueError, match=r"out: expected shape \(8, 108\), got \(8, 300\)"):
+        linear_features(x, dy, cu, out=wide)
+    with pytest.raises(ValueError, match="out: expected tensors that need no gradient"):
+        linear_features(x.requires_grad_(), dy, cu, out=out)

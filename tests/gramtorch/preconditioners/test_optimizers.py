@@ -45,11 +45,9 @@ def test_live(make):
             param.grad = torch.randn_like(param)
         before = {name: param.detach().clone() for name, param in model.named_parameters()}
         optimizer.step()
+    scales = {n: (before[n] - p.detach()) / (1e-3 * p.grad) for n, p in model.named_parameters()}
     grads = loop_gradients(model, DOCS)
-    pushed = {
-        name: grads[name] * (before[name] - param.detach()) / (1e-3 * param.grad)
-        for name, param in model.named_parameters()
-    }
+    pushed = {name: grads[name] * scales[name] for name in grads}
     assert (
         error(gramtorch.gram(model, DOCS, precond=optimizer), inner_products(grads, pushed)) < 1e-7
     )
