@@ -105,7 +105,8 @@ def main() -> None:
             times, peaks, grams = zip(*own, strict=True)
             took, truth, error = statistics.median(times), runs.get(WAYS[way][1] or ""), ""
             if truth:
-                error = f"{measure.relative_error(torch.tensor(grams[0]), torch.tensor(truth[0][2])):.1e}"
+                gap = measure.relative_error(torch.tensor(grams[0]), torch.tensor(truth[0][2]))
+                error = f"{gap:.1e}"
             spread, peak = f"{min(times):.1f}–{max(times):.1f}", max(peaks) / 2**30
             print(f"| {way} | {took:.1f} | {spread} | {took / unit:.2f} | {peak:.2f} | {error} |")
 
