@@ -24,9 +24,7 @@ setup(
                 "-fno-math-errno",
                 "-fno-wrapv",
                 "-fvisibility=hidden",
-                "-Wno-psabi",
-                "-Wno-uninitialized",  # GCC 12 reports its own intrinsics
-                "-Wno-maybe-uninitialized",
+                "-w",  # GCC 12 reports its own AVX-512 intrinsics as uninitialised
                 "-fopenmp" if LINUX else "-fopenmp-simd",
             ],
             extra_link_args=["-fopenmp"] if LINUX else [],

@@ -1,5 +1,7 @@
 """The `gramkernels` command. Its modules load on use, so that `--help` is instant."""
 
+import io
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -115,4 +117,6 @@ def _check_output(path: Path, overwrite: bool) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack some of the characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="gramkernels")

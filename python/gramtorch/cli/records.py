@@ -129,11 +129,14 @@ def _json_array(path: Path) -> Rows:
 
 def _table(path: Path) -> Rows:
     text = _decoded(path)
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
+    delimiter, spaced = "\t" if path.suffix.lower() == ".tsv" else ",", False
     with suppress(csv.Error):  # A single column has no delimiter to find.
-        delimiter = csv.Sniffer().sniff(text.lstrip().partition("\n")[0], ",;\t|").delimiter
+        dialect = csv.Sniffer().sniff(text.lstrip().partition("\n")[0], ",;\t|")
+        delimiter, spaced = dialect.delimiter, dialect.skipinitialspace
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     rows = (row for row in reader if any(cell.strip() for cell in row))
     try:
         header = next(rows, [])

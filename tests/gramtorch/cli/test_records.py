@@ -18,6 +18,7 @@ FILES = {
     "one.csv": "text\n" + "\n".join(CELLS),
     "comma.csv": "\ufeffTEXT,n\r\n" + "".join(f"{cell},1\r\n,\r\n" for cell in CELLS),
     "semicolon.csv": "\nn;text\n" + "".join(f"1;{cell}\n" for cell in CELLS),
+    "spaced.csv": "n, text\n" + "".join(f"1, {cell}\n" for cell in CELLS),
     "tab.tsv": "n\ttext\n" + "".join(f"1\t{cell}\n" for cell in CELLS),
 }
 
