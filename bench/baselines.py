@@ -98,3 +98,43 @@ def ridge_eigh(blocks: Tensor, lambda0: Tensor) -> Tensor:
 def ridge_scores(gram: Tensor, subsets: Tensor, x: Tensor) -> Tensor:
     """In float32, from rows of the symmetric Gram."""
     return x.float() @ gram[subsets]
+
+
+class PerLayerRiemannion:
+    """The usual form of the step: six QR and two SVD factorisations for each layer in turn."""
+
+    def __init__(self, pairs: list[tuple[Tensor, Tensor]], lr: float, beta: float = 0.9) -> None:
+        self.pairs, self.lr, self.beta = pairs, lr, beta
+        self.momenta: dict[Tensor, tuple[Tensor, Tensor]] = {}  # each as left @ right.T
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for a, b in self.pairs:
+            rank = len(a)
+            (u, r_b), (v, r_a) = torch.linalg.qr(b), torch.linalg.qr(a.T)
+            on_v = torch.linalg.solve_triangular(r_a, b.grad, upper=True, left=False)
+            on_u = torch.linalg.solve_triangular(r_b, a.grad.T, upper=True, left=False)
+            if a in self.momenta:
+                old_on_v, old_on_u = _on_bases(*self.momenta[a], u, v)
+                on_v, on_u = on_v + self.beta * old_on_v, on_u + self.beta * old_on_u
+            self.momenta[a] = _tangent(on_v, on_u, u, v)
+            left, _, right = _factored_svd(*self.momenta[a])
+            on_v, on_u = _on_bases(-self.lr * left, right, u, v)
+            left, values, right = _factored_svd(*_tangent(on_v, on_u + a.T @ r_b.T, u, v))
+            b.copy_(left[:, :rank] * values[:rank])
+            a.copy_(right[:, :rank].T)
+
+
+def _on_bases(left: Tensor, right: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Z v and Zᵀ u, for Z = left @ right.T."""
+    return left @ (right.T @ v), right @ (left.T @ u)
+
+
+def _tangent(on_v: Tensor, on_u: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.cat([u, on_v - u @ (u.T @ on_v)], 1), torch.cat([on_u, v], 1)
+
+
+def _factored_svd(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    (q_left, r_left), (q_right, r_right) = torch.linalg.qr(left), torch.linalg.qr(right)
+    u, values, vt = torch.linalg.svd(r_left @ r_right.T, full_matrices=False)
+    return q_left @ u, values, q_right @ vt.T

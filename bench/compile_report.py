@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
@@ -39,7 +40,9 @@ def launches(arch: str) -> Iterator[tuple[str, tuple[Any, ...]]]:
         gramkernels.use_backend("triton"),
     ):
         for _, call, shape, dtype in configurations():
-            call(shape.layer(dtype))
+            # No kernel runs, so results are undefined. Riemannion would reject a NaN among them.
+            with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
+                call(shape.layer(dtype))
             for recorded in run.call_args_list:
                 yield f"{shape} {dtype}", recorded.args
             run.reset_mock()

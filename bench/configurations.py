@@ -27,6 +27,14 @@ def _gram(layer: Layer, weighted: bool = False) -> Tensor:
     return gk.gram(layer.x, precond=layer.precond[0][0] if weighted else None)
 
 
+def _riemannion(layer: Layer) -> Tensor:
+    """The change of the product in one step."""
+    a, b, *grads = (t.to(layer.x.dtype, copy=True) for t in (layer.a, layer.b, *layer.precond))
+    before = b @ a
+    gk.riemannion_step([gk.Layer(a, b, *grads, torch.zeros_like(a), torch.zeros_like(b), lr=1.0)])
+    return b @ a - before
+
+
 def configurations() -> Iterator[tuple[str, Call, Shape, torch.dtype]]:
     aligned, odd = (288, 512), (203, 301)
     for dtype, (d_in, d_out) in [
@@ -48,5 +56,12 @@ def configurations() -> Iterator[tuple[str, Call, Shape, torch.dtype]]:
             ("gram", _gram, Shape(100, d_in, 1, 1)),
             ("weighted gram", partial(_gram, weighted=True), Shape(300, d_in, 1, 1)),
         ]
+        if dtype == torch.float32:
+            ranks = 16 - less, 64 - less, 80 - less
+            cases += [("riemannion", _riemannion, Shape(1, d_in, d_out, 1, r)) for r in ranks]
+        if dtype == torch.float32 and less:  # Triton compiles an argument of 1 as a constant.
+            cases += [("lora_gram", lora_gram, Shape(docs, 1, 1, 1, 1)) for docs in (1, 17)]
+            cases += [("gram", _gram, Shape(1, 1, 1, 1))]
+            cases += [("riemannion", _riemannion, Shape(1, 5, 7, 1, 1))]
         for name, call, shape in cases:
             yield name, call, shape, dtype

@@ -32,7 +32,7 @@ import triton  # noqa: E402
 import gramkernels  # noqa: E402
 from bench import baselines  # noqa: E402
 from bench.configurations import Call, configurations, lora_gram  # noqa: E402
-from bench.inputs import Layer, Shape  # noqa: E402
+from bench.inputs import Layer, Shape, adapter_pairs  # noqa: E402
 from bench.measure import Ceilings, relative_error, seconds  # noqa: E402
 from gramkernels.gpu import launch, tiles  # noqa: E402
 
@@ -84,6 +84,10 @@ class Report:
     def job(self) -> Steps:
         yield "Gemma 3, random weights", self._job
 
+    def optimizer(self) -> Steps:
+        for rank in [4] if self.toy else [16, 64]:
+            yield f"Riemannion, rank {rank}", partial(self._riemannion, rank)
+
     def sweeps(self) -> Steps:
         for name, shape in {"sweep16": TOY}.items() if self.toy else SWEPT.items():
             layer, tile = shape.layer(torch.bfloat16, DEVICE), tiles.TILES[name][0]
@@ -117,6 +121,20 @@ class Report:
             except triton.OutOfResources as error:
                 return {"ok": True, "skipped": str(error)}
             return row | asdict(tile) | {"ms": 1e3 * self.time(lambda: lora_gram(layer))}
+
+    def _riemannion(self, rank: int) -> Row:
+        import gramtorch
+
+        sizes = (1, 16, 8, 16) if self.toy else (30, 576, 192, 1536)
+        pairs = adapter_pairs(*sizes, rank, DEVICE)
+        params = [factor for pair in pairs for factor in pair]
+        ours, adamw = gramtorch.Riemannion(pairs, 1e-3), torch.optim.AdamW(params, fused=True)
+        for param in params:
+            param.grad = torch.randn_like(param)
+        took, (a, _) = self.time(ours.step), pairs[0]
+        error = relative_error(a.detach() @ a.detach().T, torch.eye(rank, device=DEVICE))
+        row = {"error": error, "ok": error < 1e-4, "ms": 1e3 * took}
+        return row | {"of_fused_adamw": took / self.time(adamw.step)}
 
     def _job(self) -> Row:
         import gramtorch
@@ -157,7 +175,8 @@ def main() -> int:
         "ceilings": report.ceilings._asdict(),
     }
     # A section starts no step after its deadline, in seconds from the start.
-    for section, deadline in ("values", 200), ("ops", 300), ("job", 330), ("sweeps", 440):
+    deadlines = {"values": 200, "ops": 300, "job": 330, "optimizer": 400, "sweeps": 440}
+    for section, deadline in deadlines.items():
         rows = results[section] = {}
         for name, step in getattr(report, section)():
             try:

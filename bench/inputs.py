@@ -78,3 +78,14 @@ def draw_shapes(count: int, seed: int, *, ragged: bool) -> list[Shape]:
         if max(padded, 3 * features) < 4e8 and 4 * padded * rank + 2 * docs * features < 3e11:
             shapes.append(Shape(docs, d_in, d_out, (16, longest) if ragged else longest, rank))
     return shapes
+
+
+def adapter_pairs(
+    layers: int, width: int, keys: int, inner: int, rank: int, device: str = "cpu"
+) -> list[tuple[Tensor, Tensor]]:
+    """Trainable (a, b) for the seven linear layers of each block of a Llama-like model."""
+    torch.manual_seed(0)
+    attention = [(width, width), (keys, width), (keys, width), (width, width)]
+    shapes = [*attention, (inner, width), (inner, width), (width, inner)] * layers
+    factors = [(torch.randn(rank, n) / n**0.5, torch.randn(m, rank) / m**0.5) for m, n in shapes]
+    return [(a.to(device).requires_grad_(), b.to(device).requires_grad_()) for a, b in factors]

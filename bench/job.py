@@ -7,6 +7,7 @@ Each timing is the first call in a new process. The ways take turns, and each sh
 
 import argparse
 import importlib.util
+import logging
 import multiprocessing
 import statistics
 import time
@@ -76,6 +77,7 @@ WAYS: dict[str, tuple[Callable[[nn.Module, Docs], Any], str | None]] = {
 
 
 def once(way: str, name: str, count: int) -> tuple[float, int, list[list[float]] | None]:
+    logging.disable(logging.INFO)
     model = models.with_adapter(models.pretrained(name))
     job = WAYS[way][0](model, models.random_documents(model, count, (16, 192)))
     measure.reset_peak()

@@ -74,6 +74,13 @@ struct Attention {
   Matrix q, k, v, out, grad, dk, dv;
 };
 
+// Riemannion's T = [factor, momentum + gradient]. All are float32, with the strides of `factor`.
+struct Stack {
+  Matrix factor;
+  float* momentum;
+  const float* gradient;
+};
+
 struct Kernels {
   void (*sweep)(const std::vector<Sweep>& sweeps, Ranges docs, int threads);
   void (*dot)(const Product& product, int threads);
@@ -81,6 +88,8 @@ struct Kernels {
   void (*ridge_solve)(Ridge ridge, const double* lambda0, double eps, bool* unsafe, int threads);
   void (*ridge_scores)(Ridge ridge, float* out, int threads);
   void (*attend)(const Attention& attention, Ranges docs, int threads);
+  void (*stack_grams)(const std::vector<Stack>& stacks, double* out, int threads);
+  void (*stack_update)(const std::vector<Stack>& stacks, const float* mixes, int threads);
 };
 
 extern const Kernels baseline_kernels;

@@ -79,6 +79,17 @@ int to_sweeps(PyObject* list, std::vector<Sweep>* sweeps) {
   return !PyErr_Occurred();
 }
 
+int to_stacks(PyObject* list, std::vector<Stack>* stacks) {
+  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) {
+    Stack& s = stacks->emplace_back();
+    if (!PyArg_ParseTuple(PyList_GetItem(list, i), "O&O&O&", to_matrix, &s.factor, to_pointer,
+                          &s.momentum, to_pointer, &s.gradient)) {
+      return 0;
+    }
+  }
+  return !PyErr_Occurred();
+}
+
 // Runs a kernel without the GIL.
 template <class Kernel, class... Args>
 PyObject* run(Kernel kernel, const Args&... args) {
@@ -164,6 +175,18 @@ PyObject* attend(PyObject*, PyObject* args) {
   return ok ? run(kernels->attend, a, docs, threads) : nullptr;
 }
 
+// Both passes take the stacks and one array.
+template <class Array, auto Pass>
+PyObject* over_stacks(PyObject*, PyObject* args) {
+  const Kernels* kernels;
+  int threads;
+  std::vector<Stack> stacks;
+  Array* array;
+  const bool ok = PyArg_ParseTuple(args, "O&iO&O&", to_kernels, &kernels, &threads, to_stacks,
+                                   &stacks, to_pointer, &array);
+  return ok ? run(kernels->*Pass, stacks, array, threads) : nullptr;
+}
+
 PyMethodDef kMethods[] = {
     {"isas", isas, METH_NOARGS, nullptr},
     {"sweep", sweep, METH_VARARGS, nullptr},
@@ -172,6 +195,8 @@ PyMethodDef kMethods[] = {
     {"ridge_solve", ridge_solve, METH_VARARGS, nullptr},
     {"ridge_scores", ridge_scores, METH_VARARGS, nullptr},
     {"attend", attend, METH_VARARGS, nullptr},
+    {"stack_grams", over_stacks<double, &Kernels::stack_grams>, METH_VARARGS, nullptr},
+    {"stack_update", over_stacks<float, &Kernels::stack_update>, METH_VARARGS, nullptr},
     {},
 };
 

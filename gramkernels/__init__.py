@@ -6,9 +6,11 @@ from gramkernels.ops.linear import linear_features, linear_gram
 from gramkernels.ops.lora import lora_features, lora_gram
 from gramkernels.ops.ridge import ridge_path, ridge_solve
 from gramkernels.precond import Kron
+from gramkernels.riemannion.step import Layer, riemannion_step
 
 __all__ = [
     "Kron",
+    "Layer",
     "backend_for",
     "gram",
     "linear_features",
@@ -17,5 +19,6 @@ __all__ = [
     "lora_gram",
     "ridge_path",
     "ridge_solve",
+    "riemannion_step",
     "use_backend",
 ]

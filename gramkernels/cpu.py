@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gramkernels.interface import Sweep
+from gramkernels.interface import Stack, Sweep
 from gramkernels.memory import empty
 
 _C: Any = importlib.import_module("gramkernels._C")
@@ -128,3 +128,18 @@ def attend(bounds: Tensor, scale: float, *tensors: Tensor) -> None:
     """q, k, v and the output; or q, k, v, dq, the output's gradient, dk and dv. All contiguous."""
     matrices = (_matrix(tensor.view(len(tensor), -1)) for tensor in tensors)
     _call(_C.attend, _ranges(bounds), tensors[0].shape[2], scale, *matrices)
+
+
+def _stacks(stacks: Sequence[Stack]) -> list[object]:
+    return [(_matrix(f), momentum.data_ptr(), grad.data_ptr()) for f, momentum, grad in stacks]
+
+
+def stack_grams(stacks: Sequence[Stack]) -> Tensor:
+    size = 2 * stacks[0].factor.shape[1]
+    out = empty(stacks[0].factor, (len(stacks), size, size), torch.float64)
+    _call(_C.stack_grams, _stacks(stacks), out.data_ptr())
+    return out
+
+
+def stack_update(stacks: Sequence[Stack], mixes: Tensor) -> None:
+    _call(_C.stack_update, _stacks(stacks), mixes.data_ptr())

@@ -25,6 +25,17 @@ class Sweep(NamedTuple):
     projected: Tensor | None = None  # (tokens, k)
 
 
+class Stack(NamedTuple):
+    """T = [factor, momentum + gradient], in float32.
+
+    `momentum` and `gradient` are read from their first element with the strides of `factor`.
+    """
+
+    factor: Tensor  # (rows, r)
+    momentum: Tensor
+    gradient: Tensor
+
+
 class Sums(Protocol):
     """An (N, M) Gram block that is summed a panel of columns at a time, in a fixed order."""
 
@@ -67,3 +78,9 @@ class Kernels(Protocol):
 
         Each document has `width` features, which are outer products over `tokens` if that is given.
         """
+
+    def stack_grams(self, stacks: Sequence[Stack]) -> Tensor:
+        """T.T @ T in float64 for stacks of one rank: (stacks, 2r, 2r)."""
+
+    def stack_update(self, stacks: Sequence[Stack], mixes: Tensor) -> None:
+        """[factor, momentum] = T @ mix in place, for contiguous float32 `mixes` (stacks, 2r, 2r)."""

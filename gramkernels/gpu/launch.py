@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gramkernels.gpu import kernels, tiles
-from gramkernels.interface import Sweep
+from gramkernels.gpu.stacks import stack_gram_kernel, stack_update_kernel
+from gramkernels.interface import Stack, Sweep
 
 INTERPRETED = not isinstance(kernels.dot_kernel, triton.JITFunction)
 
@@ -221,3 +222,27 @@ class Sums:
 
 
 sums = Sums
+
+
+def _table(stacks: Sequence[Stack]) -> Tensor:
+    rows = [
+        (*(t.data_ptr() for t in stack), len(stack.factor), *stack.factor.stride())
+        for stack in stacks
+    ]
+    return torch.tensor(rows, device="cpu").to(stacks[0].factor.device, non_blocking=True)
+
+
+def stack_grams(stacks: Sequence[Stack]) -> Tensor:
+    like = stacks[0].factor
+    plan, rank = _Plan("stack_gram", like, torch.float32), like.shape[1]
+    out = like.new_empty(len(stacks), 2 * rank, 2 * rank, dtype=torch.float64)
+    grid = len(stacks), _cdiv(2 * rank, plan.tile.rows), _cdiv(2 * rank, plan.tile.cols)
+    plan.launch(stack_gram_kernel, grid, _table(stacks), rank, out)
+    return out
+
+
+def stack_update(stacks: Sequence[Stack], mixes: Tensor) -> None:
+    rank = stacks[0].factor.shape[1]
+    plan = _Plan(tiles.stack_name(rank), mixes, torch.float32)
+    grid = _cdiv(max(len(stack.factor) for stack in stacks), plan.tile.rows), len(stacks)
+    plan.launch(stack_update_kernel, grid, _table(stacks), rank, mixes)

@@ -31,6 +31,10 @@ TILES = {
     "dot32": (Tile(32, 32, 64), Tile(32, 32, 32)),
     "dot64": (Tile(64, 64, 32, 4, 4), Tile(64, 64, 16, 8)),
     "dot128": (Tile(128, 128, 32, 8, 4), Tile(64, 64, 16, 8)),
+    "stack_gram": (Tile(16, 16, 16, 4, 1),) * 2,
+    "stack32": (Tile(32, 32, 16, 4, 1),) * 2,
+    "stack128": (Tile(16, 128, 16, 4, 1),) * 2,
+    "stack256": (Tile(16, 256, 16, 8, 1),) * 2,
     "reduce_few": (Tile(32, 32, 1, 4, 1),) * 2,
     "reduce_many": (Tile(4, 16, 16, 4, 1),) * 2,
 }
@@ -59,6 +63,11 @@ def dot_name(rows: int, cols: int, *, aligned: bool) -> str:
     if cols <= 32:
         return f"project{_bucket(cols, 32)}"
     return "dot128" if aligned and min(rows, cols) > 64 and rows * cols > 256 * 256 else "dot64"
+
+
+def stack_name(rank: int) -> str:
+    """A tile spans a stack's whole width."""
+    return "stack32" if rank <= 16 else "stack128" if rank <= 64 else "stack256"
 
 
 def reduce_name(slots: int) -> str:

@@ -4,7 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gramtorch.anatomy import lora_pairs
     from gramtorch.job import fit_preconditioner, gram
+    from gramtorch.optim.riemannion import Riemannion
+    from gramtorch.optim.start import locally_optimal_init
     from gramtorch.passes.selfcheck import SlowPathWarning
     from gramtorch.preconditioners.frozen import Preconditioner
     from gramtorch.ridge import RidgePath
@@ -14,17 +17,23 @@ if TYPE_CHECKING:
 _HOMES = {
     "Preconditioner": "preconditioners.frozen",
     "RidgePath": "ridge",
+    "Riemannion": "optim.riemannion",
     "SlowPathWarning": "passes.selfcheck",
     "fit_preconditioner": "job",
     "gram": "job",
+    "locally_optimal_init": "optim.start",
+    "lora_pairs": "anatomy",
     "token_scores": "tokens",
 }
 __all__ = [
     "Preconditioner",
     "RidgePath",
+    "Riemannion",
     "SlowPathWarning",
     "fit_preconditioner",
     "gram",
+    "locally_optimal_init",
+    "lora_pairs",
     "token_scores",
 ]
 

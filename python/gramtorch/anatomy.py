@@ -1,5 +1,6 @@
 """Facts about a model: its wrappers, its trainable parameters, its layers and its limits."""
 
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -56,6 +57,11 @@ def embedding_weights(model: nn.Module) -> set[Tensor]:
 
 def lora_pairs(model: nn.Module) -> Iterator[LoraPair]:
     """The PEFT adapters that are one product of two trainable factors."""
+    return (pair for _, pair in lora_layers(model))
+
+
+def lora_layers(model: nn.Module) -> Iterator[tuple[Any, LoraPair]]:
+    """Each of `lora_pairs` with the PEFT layer that holds it."""
     layer: Any
     for layer in model.modules():
         if not isinstance(layer, loaded_class("peft.tuners.lora.layer", "LoraLayer")):
@@ -68,8 +74,8 @@ def lora_pairs(model: nn.Module) -> Iterator[LoraPair]:
             if a is None or b is None or not (a.requires_grad and b.requires_grad):
                 continue
             # Stacked experts and grouped convolutions hold several products in one pair.
-            if len(a) == b[0].numel() == layer.r[name]:
-                yield LoraPair(a, b, float(scale))
+            if len(a) == math.prod(b.shape[1:]) == layer.r[name]:
+                yield layer, LoraPair(a, b, float(scale))
 
 
 def transformer_of(model: nn.Module) -> Any:

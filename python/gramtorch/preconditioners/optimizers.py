@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from gramtorch import anatomy
 from gramtorch.gradients import Block
+from gramtorch.optim.riemannion import Riemannion, pairs_of
 from gramtorch.preconditioners.adam import diagonal
 from gramtorch.preconditioners.frozen import Preconditioner, Root
+from gramtorch.preconditioners.riemannion import tangent_roots
 
 State = Mapping[str, Any]
 
@@ -19,9 +21,11 @@ State = Mapping[str, Any]
 def from_optimizer(params: Mapping[str, Tensor], optimizer: Any) -> Preconditioner:
     optimizer = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's wrapper
     kind = type(optimizer).__name__
-    if not isinstance(optimizer, torch.optim.SGD | torch.optim.Adam | torch.optim.RMSprop):
+    if not isinstance(
+        optimizer, torch.optim.SGD | torch.optim.Adam | torch.optim.RMSprop | Riemannion
+    ):
         raise ValueError(
-            f"precond: expected an SGD, Adam, AdamW or RMSprop optimizer, got {kind}. "
+            f"precond: expected an SGD, Adam, AdamW, RMSprop or Riemannion optimizer, got {kind}. "
             "Name a preconditioner to estimate instead, such as 'adam' or 'muon'."
         )
     groups = {param: group for group in optimizer.param_groups for param in group["params"]}
@@ -32,8 +36,23 @@ def from_optimizer(params: Mapping[str, Tensor], optimizer: Any) -> Precondition
             )
     if isinstance(optimizer, torch.optim.SGD):
         return Preconditioner(kind, {})
+    if isinstance(optimizer, Riemannion):
+        return _from_riemannion(params, optimizer, groups)
     states = {name: (groups[p], optimizer.state.get(p, {})) for name, p in params.items()}
     return _from_states(kind, params, states)
+
+
+def _from_riemannion(
+    params: Mapping[str, Tensor], optimizer: Riemannion, groups: Mapping[Tensor, State]
+) -> Preconditioner:
+    tangents = tangent_roots(pair for group in optimizer.param_groups for pair in pairs_of(group))
+    roots = {}
+    for name, param in params.items():
+        adamw = {"betas": groups[param]["adamw_betas"], "eps": groups[param]["adamw_eps"]}
+        roots[name] = tangents.get(param) or _root(
+            name, param, adamw, optimizer.state.get(param, {})
+        )
+    return Preconditioner("Riemannion", roots)
 
 
 def from_checkpoint(model: nn.Module, path: Path) -> Preconditioner:

@@ -4,8 +4,10 @@ With U and V orthonormal bases of b's columns and a's rows, Π G has the two ort
     Uᵀ G = (bᵀ b)^(-1/2) g_a / scale    and    (I - U Uᵀ) G V = (I - U Uᵀ) g_b (a aᵀ)^(-1/2) / scale
 """
 
+from collections.abc import Iterable
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gramtorch import anatomy
 from gramtorch.preconditioners.adam import Sample, diagonal, squares
@@ -14,14 +16,14 @@ from gramtorch.preconditioners.frozen import Root
 
 def riemannion(sample: Sample) -> dict[str, Root]:
     schema = sample.engine.schema
-    tangents = tangent_roots(sample.engine.model)
+    tangents = tangent_roots(anatomy.lora_pairs(sample.engine.model))
     means = sample.means({block: squares for block in schema if block.param not in tangents})
     return {b.name: diagonal(means[b]) if b in means else tangents[b.param] for b in schema}
 
 
-def tangent_roots(model: nn.Module) -> dict[Tensor, Root]:
+def tangent_roots(pairs: Iterable[anatomy.LoraPair]) -> dict[Tensor, Root]:
     roots = {}
-    for a, b, scale in anatomy.lora_pairs(model):
+    for a, b, scale in pairs:
         dtype = torch.promote_types(a.dtype, torch.float32)
         basis, for_a = _whiten(b.detach().flatten(1), scale)
         _, for_b = _whiten(a.detach().flatten(1).T, scale)

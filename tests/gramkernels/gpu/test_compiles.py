@@ -26,7 +26,9 @@ def test_compiles(target, pytestconfig):
     rest = [row for row in rows if row not in half]
 
     assert {row["tile"] for row in rest} == set(tiles.TILES)
-    assert {row["tile"] for row in half} == {t for t in tiles.TILES if not t.startswith("reduce")}
+    assert {row["tile"] for row in half} == {
+        t for t in tiles.TILES if not t.startswith(("reduce", "stack"))
+    }
     assert [row for row in half if not row["matrix"]] == []
     assert [row for row in rows if row["spills"]] == []
     assert [row for row in rows if row["tf32"]] == []

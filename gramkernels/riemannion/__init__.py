@@ -1,0 +1,1 @@
+"""The Riemannion step: Muon on the manifold of rank-r matrices, for many layers at once."""

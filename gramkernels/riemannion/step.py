@@ -1,0 +1,132 @@
+"""One step on X = scale · b @ a for each layer, with Π the projection on the tangent space at X:
+
+M ← Π(β M + G)      D = Π(polar(M))      X ← the best rank-r approximation of (1 - ηγ) X - η D
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gramkernels.backends import kernels_for
+from gramkernels.checks import check_float, check_like, result_dtype
+from gramkernels.interface import Kernels, Stack
+from gramkernels.riemannion import algebra
+
+_LARGEST_KERNEL_RANK = 128
+
+
+class Layer(NamedTuple):
+    """One layer's part in a step. The six tensors are contiguous, and float32 or float64."""
+
+    a: Tensor  # (r, n), updated in place
+    b: Tensor  # (m, r), updated in place
+    grad_a: Tensor
+    grad_b: Tensor
+    momentum_a: Tensor  # like a, zero at first, updated in place
+    momentum_b: Tensor
+    lr: float  # η
+    scale: float = 1.0
+    momentum: float = 0.9  # β
+    weight_decay: float = 0.0  # γ
+
+
+class NonFiniteError(ValueError):
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self.index = index
+
+    def __str__(self) -> str:
+        return f"layers[{self.index}]: expected finite factors and gradients, got NaN or inf"
+
+
+@torch.no_grad()
+def riemannion_step(layers: Sequence[Layer]) -> None:
+    """Step all layers in two passes over their factors. After an error, none has changed."""
+    groups = defaultdict(list)
+    for index, layer in enumerate(layers):
+        _check(index, layer)
+        groups[min(layer.a.shape), layer.a.dtype, layer.a.device].append(index)
+    updates = []
+    for (rank, _, device), members in groups.items():
+        own = [layers[index] for index in members]
+        stacks = [stack for layer in own for stack in _stacks(layer, rank)]
+        kernels = kernels_for(own[0].a) if rank <= _LARGEST_KERNEL_RANK else None
+        grams = kernels.stack_grams(stacks) if kernels else _reference_grams(stacks)
+        grams = grams.unflatten(0, (-1, 2))
+        finite = grams.diagonal(dim1=2, dim2=3).sum((1, 2)).isfinite()
+        if not finite.all():
+            raise NonFiniteError(members[int((~finite).nonzero()[0])])
+        rows = torch.tensor([(len(layer.b), layer.a.shape[1]) for layer in own], device=device)
+        settings = [(o.lr / o.scale, 1 - o.lr * o.weight_decay, o.momentum) for o in own]
+        mixes = _on_all_threads(grams, rows, grams.new_tensor(settings)).flatten(0, 1)
+        updates.append((kernels, stacks, mixes.to(own[0].a.dtype).contiguous()))
+    for kernels, stacks, mixes in updates:
+        _update(kernels, stacks, mixes)
+    torch.autograd.graph.increment_version([t for layer in layers for t in (layer.a, layer.b)])
+
+
+def _check(index: int, layer: Layer) -> None:
+    a, b, grad_a, grad_b, momentum_a, momentum_b = tensors = layer[:6]
+    dtype, device = result_dtype(a), a.device
+    # This runs for hundreds of layers a step, so messages are worked out only for a fault.
+    if not (
+        a.ndim == b.ndim == 2
+        and a.shape == grad_a.shape == momentum_a.shape
+        and b.shape == grad_b.shape == momentum_b.shape
+        and a.shape[0] == b.shape[1]
+        and all(t.dtype == dtype and t.device == device and t.is_contiguous() for t in tensors)
+    ):
+        check_float(f"layers[{index}].a", a, ("r", "n"))
+        check_like(f"layers[{index}].b", b, ("m", len(a)), a)
+        for name, tensor in zip(Layer._fields[2:], tensors[2:], strict=False):
+            check_like(f"layers[{index}].{name}", tensor, (a if name[-1] == "a" else b).shape, a)
+        raise ValueError(f"layers[{index}]: expected contiguous {dtype} tensors, got others")
+    if not (layer.scale and a.numel() and b.numel() and math.isfinite(sum(layer[6:]))):
+        raise ValueError(
+            f"layers[{index}]: expected finite settings, a non-zero scale and non-empty factors, "
+            f"got {layer[6:]} and shapes {tuple(a.shape)} and {tuple(b.shape)}"
+        )
+
+
+def _stacks(layer: Layer, rank: int) -> tuple[Stack, Stack]:
+    """b's and a's. A layer with fewer inputs than its rank uses only so many of its directions."""
+    b, a = layer.b, layer.a.T
+    if rank < a.shape[1]:
+        b, a = b[:, :rank], a[:, :rank]
+    return Stack(b, layer.momentum_b, layer.grad_b), Stack(a, layer.momentum_a, layer.grad_a)
+
+
+def _laid_like(factor: Tensor, tensor: Tensor) -> Tensor:
+    return tensor.as_strided(factor.shape, factor.stride())
+
+
+def _stacked(stack: Stack) -> Tensor:
+    return torch.cat([stack.factor, _laid_like(stack.factor, stack.momentum + stack.gradient)], 1)
+
+
+def _reference_grams(stacks: Sequence[Stack]) -> Tensor:
+    return torch.stack([t.T @ t for t in (_stacked(stack).double() for stack in stacks)])
+
+
+def _update(kernels: Kernels | None, stacks: Sequence[Stack], mixes: Tensor) -> None:
+    if kernels:
+        kernels.stack_update(stacks, mixes)
+        return
+    for stack, mix in zip(stacks, mixes, strict=True):
+        factor, momentum = (_stacked(stack).double() @ mix.double()).chunk(2, 1)
+        stack.factor.copy_(factor)
+        _laid_like(stack.factor, stack.momentum).copy_(momentum)
+
+
+def _on_all_threads(*batched: Tensor) -> Tensor:
+    """On a CPU, torch factorises the matrices of a batch one after another."""
+    threads = min(torch.get_num_threads(), len(batched[0]) // 8) if batched[0].is_cpu else 1
+    if threads <= 1:
+        return algebra.mixes(*batched)
+    with ThreadPoolExecutor(threads) as pool:
+        return torch.cat(list(pool.map(algebra.mixes, *(t.chunk(threads) for t in batched))))

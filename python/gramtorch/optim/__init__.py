@@ -1,0 +1,1 @@
+"""The Riemannion optimizer and its initialisation."""
