@@ -74,7 +74,8 @@ struct Attention {
   Matrix q, k, v, out, grad, dk, dv;
 };
 
-// Riemannion's T = [factor, momentum + gradient]. All are float32, with the strides of `factor`.
+// Riemannion's T = [factor, momentum + gradient]. All are float32, with the strides of `factor`,
+// one of which is 1.
 struct Stack {
   Matrix factor;
   float* momentum;
@@ -90,6 +91,7 @@ struct Kernels {
   void (*attend)(const Attention& attention, Ranges docs, int threads);
   void (*stack_grams)(const std::vector<Stack>& stacks, double* out, int threads);
   void (*stack_update)(const std::vector<Stack>& stacks, const float* mixes, int threads);
+  void (*eigh)(Matrix stacked, double* values, double* vectors, int threads);
 };
 
 extern const Kernels baseline_kernels;

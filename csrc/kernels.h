@@ -16,9 +16,11 @@ Vec to_pairs(Vec first, Vec second);
 #include "attention.h"
 #include "dot.h"
 #include "ridge.h"
+
+#include "eigh.h"
 #include "stacks.h"
 #include "sweep.h"
 
 template <bool BFloat>
 constexpr Kernels kKernels = {sweep<BFloat>, dot<BFloat>, finish,      ridge_solve,
-                              ridge_scores,  attend,      stack_grams, stack_update};
+                              ridge_scores,  attend,      stack_grams, stack_update, eigh};

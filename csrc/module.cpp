@@ -187,6 +187,16 @@ PyObject* over_stacks(PyObject*, PyObject* args) {
   return ok ? run(kernels->*Pass, stacks, array, threads) : nullptr;
 }
 
+PyObject* eigh(PyObject*, PyObject* args) {
+  const Kernels* kernels;
+  int threads;
+  Matrix stacked;
+  double *values, *vectors;
+  const bool ok = PyArg_ParseTuple(args, "O&iO&O&O&", to_kernels, &kernels, &threads, to_matrix,
+                                   &stacked, to_pointer, &values, to_pointer, &vectors);
+  return ok ? run(kernels->eigh, stacked, values, vectors, threads) : nullptr;
+}
+
 PyMethodDef kMethods[] = {
     {"isas", isas, METH_NOARGS, nullptr},
     {"sweep", sweep, METH_VARARGS, nullptr},
@@ -197,6 +207,7 @@ PyMethodDef kMethods[] = {
     {"attend", attend, METH_VARARGS, nullptr},
     {"stack_grams", over_stacks<double, &Kernels::stack_grams>, METH_VARARGS, nullptr},
     {"stack_update", over_stacks<float, &Kernels::stack_update>, METH_VARARGS, nullptr},
+    {"eigh", eigh, METH_VARARGS, nullptr},
     {},
 };
 

@@ -16,10 +16,12 @@ void stage_stack(const Stack& s, Index first, Block<T> to) {
     }
     return;
   }
+  // A transposed factor. Its many short runs defeat the processor's own prefetching.
   for (Index j = 0; j < rank; ++j, f += step, m += step, g += step) {
-    for (Index i = 0, at = 0; i < to.rows; ++i, at += row_stride) {
-      to.row(i)[j] = f[at], to.row(i)[rank + j] = m[at] + g[at];
+    for (Index at = kStackRows; at < 2 * kStackRows; at += 16) {
+      __builtin_prefetch(f + at), __builtin_prefetch(m + at), __builtin_prefetch(g + at);
     }
+    for (Index i = 0; i < to.rows; ++i) to.row(i)[j] = f[i], to.row(i)[rank + j] = m[i] + g[i];
   }
 }
 
@@ -35,9 +37,7 @@ inline void unstage_stack(const Stack& s, Index first, Block<float> from) {
     return;
   }
   for (Index j = 0; j < rank; ++j, f += step, m += step) {
-    for (Index i = 0, at = 0; i < from.rows; ++i, at += row_stride) {
-      f[at] = from.row(i)[j], m[at] = from.row(i)[rank + j];
-    }
+    for (Index i = 0; i < from.rows; ++i) f[i] = from.row(i)[j], m[i] = from.row(i)[rank + j];
   }
 }
 

@@ -143,3 +143,10 @@ def stack_grams(stacks: Sequence[Stack]) -> Tensor:
 
 def stack_update(stacks: Sequence[Stack], mixes: Tensor) -> None:
     _call(_C.stack_update, _stacks(stacks), mixes.data_ptr())
+
+
+def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    stacked = matrices.contiguous().flatten(0, 1)
+    values, rows = stacked.new_empty(matrices.shape[:2]), stacked.new_empty(matrices.shape)
+    _call(_C.eigh, _matrix(stacked), values.data_ptr(), rows.data_ptr())
+    return values, rows.mT

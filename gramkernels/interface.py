@@ -28,7 +28,8 @@ class Sweep(NamedTuple):
 class Stack(NamedTuple):
     """T = [factor, momentum + gradient], in float32.
 
-    `momentum` and `gradient` are read from their first element with the strides of `factor`.
+    `momentum` and `gradient` are read from their first element with the strides of `factor`,
+    one of which is 1.
     """
 
     factor: Tensor  # (rows, r)
@@ -83,4 +84,7 @@ class Kernels(Protocol):
         """T.T @ T in float64 for stacks of one rank: (stacks, 2r, 2r)."""
 
     def stack_update(self, stacks: Sequence[Stack], mixes: Tensor) -> None:
-        """[factor, momentum] = T @ mix in place, for contiguous float32 `mixes` (stacks, 2r, 2r)."""
+        """[factor, momentum] = T @ mix in place. `mixes` is contiguous, (stacks, 2r, 2r)."""
+
+    def eigh(self, matrices: Tensor) -> tuple[Tensor, Tensor]:
+        """As `torch.linalg.eigh`, for a batch of positive semidefinite float64 matrices."""

@@ -246,3 +246,6 @@ def stack_update(stacks: Sequence[Stack], mixes: Tensor) -> None:
     plan = _Plan(tiles.stack_name(rank), mixes, torch.float32)
     grid = _cdiv(max(len(stack.factor) for stack in stacks), plan.tile.rows), len(stacks)
     plan.launch(stack_update_kernel, grid, _table(stacks), rank, mixes)
+
+
+eigh = torch.linalg.eigh

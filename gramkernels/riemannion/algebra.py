@@ -1,23 +1,28 @@
 """The step's small algebra, in float64 and batched over layers of one rank r.
 
-The stacks [b, m_b] = Q_u R_u and [aᵀ, m_aᵀ] = Q_v R_v give orthonormal bases of 2r columns, in which
-the momentum, its polar factor and the new product are all 2r by 2r. Block 1 is the first r.
+The stacks [b, m_b] = Q_u R_u and [aᵀ, m_aᵀ] = Q_v R_v give orthonormal bases of 2r columns.
+In those the momentum, its polar factor and the new product are all 2r by 2r.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+Eigh = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 _EPS = torch.finfo(torch.float64).eps
 _NEGLIGIBLE = 1e-6
 
 
-def mixes(grams: Tensor, rows: Tensor, settings: Tensor) -> Tensor:
+def mixes(grams: Tensor, rows: Tensor, settings: Tensor, eigh: Eigh) -> Tensor:
     """What to multiply each stack by, to get its new factor and its new momentum.
 
     Args:
         grams: (layers, 2, 2r, 2r), TᵀT of b's stack and of a's.
         rows: (layers, 2), the stacks' heights.
         settings: (layers, 3), each layer's η / scale, 1 - ηγ and β.
+        eigh: the back end's eigendecomposition.
 
     Returns:
         (layers, 2, 2r, 2r).
@@ -30,18 +35,19 @@ def mixes(grams: Tensor, rows: Tensor, settings: Tensor) -> Tensor:
     momentum = torch.zeros_like(r_u)
     momentum[:, :, :r] = r_u[:, :, r:] @ i_v[:, :r, :r]
     momentum[:, :r, r:] = (r_v[:, r:, r:] @ i_u[:, :r, :r]).mT
-    moved = _polar(momentum) * -step
+    moved = _polar(momentum, eigh).mul_(-step)
     moved[:, r:, r:] = 0
     moved[:, :r, :r] += keep * (r_u[:, :r, :r] @ r_v[:, :r, :r].mT)
 
     square = moved.mT @ moved
     diagonal = square.diagonal(dim1=1, dim2=2)
     diagonal[:, :r] += 8 * _EPS * diagonal.amax(1, keepdim=True) + 1e-30  # Ties keep a's rows.
-    new_a = torch.linalg.eigh(square)[1][:, :, r:].flip(2)
+    new_a = eigh(square)[1][:, :, r:].flip(2)
     new_b = moved @ new_a
-    for_b = torch.cat([new_b, beta * (momentum @ new_a)], 2)
-    for_a = torch.cat([new_a, beta * (momentum.mT @ new_b)], 2)
-    result = inverse @ torch.stack([for_b, for_a], 1)
+    result = torch.empty_like(grams)
+    result[:, 0, :, :r], result[:, 0, :, r:] = new_b, (momentum @ new_a).mul_(beta)
+    result[:, 1, :, :r], result[:, 1, :, r:] = new_a, (momentum.mT @ new_b).mul_(beta)
+    result = inverse @ result
 
     # With nothing to do, the factors stay as they are. Checkpoint loaders rely on such a step.
     idle = (momentum.abs().amax((1, 2), keepdim=True) == 0) & (keep == 1)
@@ -56,7 +62,7 @@ def _factorise(grams: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     live = norms > 0
     live[..., :r] = norms[..., :r] > _NEGLIGIBLE * norms[..., :r].amax(-1, keepdim=True)
     scales = torch.where(live, 1 / norms, 0)
-    cosines = grams * scales[..., None] * scales[..., None, :]
+    cosines = (grams * scales[..., None]).mul_(scales[..., None, :])
     shift = torch.full_like(norms[..., :1], 1e-15)
     while True:
         cosines.diagonal(dim1=-2, dim2=-1).copy_(1 + shift)
@@ -69,17 +75,15 @@ def _factorise(grams: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     # A narrow layer has fewer directions than columns: the weakest pivots are the shift alone.
     pivots = upper.diagonal(dim1=-2, dim2=-1) * live
     real = pivots.argsort(dim=-1, descending=True).argsort(dim=-1) < rows[..., None]
-    return (
-        upper.mul_(real[..., None] * (norms * live)[..., None, :]),
-        inverse.mul_(scales[..., None] * real[..., None, :]),
-    )
+    upper.mul_(real[..., None].double()).mul_((norms * live)[..., None, :])
+    return upper, inverse.mul_(scales[..., None]).mul_(real[..., None, :].double())
 
 
-def _polar(matrix: Tensor) -> Tensor:
+def _polar(matrix: Tensor, eigh: Eigh) -> Tensor:
     """The singular values set to 1, or to 0 where they are negligible."""
-    values, vectors = torch.linalg.eigh(matrix.mT @ matrix)
+    values, vectors = eigh(matrix.mT @ matrix)
     weights = torch.where(values > _NEGLIGIBLE**2 * values[:, -1:], values.rsqrt(), 0)
-    return matrix @ (vectors * weights[:, None]) @ vectors.mT
+    return (matrix @ vectors).mul_(weights[:, None]) @ vectors.mT
 
 
 def normal_form(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -6,7 +6,6 @@ M ← Π(β M + G)      D = Π(polar(M))      X ← the best rank-r approximatio
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -15,9 +14,11 @@ from torch import Tensor
 from gramkernels.backends import kernels_for
 from gramkernels.checks import check_float, check_like, result_dtype
 from gramkernels.interface import Kernels, Stack
+from gramkernels.memory import empty
 from gramkernels.riemannion import algebra
 
 _LARGEST_KERNEL_RANK = 128
+_CACHED_ENTRIES = 1 << 18
 
 
 class Layer(NamedTuple):
@@ -61,10 +62,10 @@ def riemannion_step(layers: Sequence[Layer]) -> None:
         finite = grams.diagonal(dim1=2, dim2=3).sum((1, 2)).isfinite()
         if not finite.all():
             raise NonFiniteError(members[int((~finite).nonzero()[0])])
-        rows = torch.tensor([(len(layer.b), layer.a.shape[1]) for layer in own], device=device)
+        rows = torch.tensor([(layer.b.shape[0], layer.a.shape[1]) for layer in own], device=device)
         settings = [(o.lr / o.scale, 1 - o.lr * o.weight_decay, o.momentum) for o in own]
-        mixes = _on_all_threads(grams, rows, grams.new_tensor(settings)).flatten(0, 1)
-        updates.append((kernels, stacks, mixes.to(own[0].a.dtype).contiguous()))
+        mixes = _mixes(kernels, own[0].a, grams, rows, grams.new_tensor(settings))
+        updates.append((kernels, stacks, mixes))
     for kernels, stacks, mixes in updates:
         _update(kernels, stacks, mixes)
     torch.autograd.graph.increment_version([t for layer in layers for t in (layer.a, layer.b)])
@@ -123,10 +124,15 @@ def _update(kernels: Kernels | None, stacks: Sequence[Stack], mixes: Tensor) -> 
         _laid_like(stack.factor, stack.momentum).copy_(momentum)
 
 
-def _on_all_threads(*batched: Tensor) -> Tensor:
-    """On a CPU, torch factorises the matrices of a batch one after another."""
-    threads = min(torch.get_num_threads(), len(batched[0]) // 8) if batched[0].is_cpu else 1
-    if threads <= 1:
-        return algebra.mixes(*batched)
-    with ThreadPoolExecutor(threads) as pool:
-        return torch.cat(list(pool.map(algebra.mixes, *(t.chunk(threads) for t in batched))))
+def _mixes(kernels: Kernels | None, like: Tensor, grams: Tensor, *rest: Tensor) -> Tensor:
+    """In the type of `like`. A CPU takes a few layers at a time, which then stay in its cache."""
+    count = len(grams)
+    if grams.is_cpu:
+        count = max(_CACHED_ENTRIES // grams[0].numel(), 4 * torch.get_num_threads())
+    eigh = kernels.eigh if kernels else torch.linalg.eigh
+    out = empty(grams, grams.shape, like.dtype)
+    for part, own, rows, settings in zip(
+        *(t.split(count) for t in (out, grams, *rest)), strict=True
+    ):
+        part.copy_(algebra.mixes(own, rows, settings, eigh))
+    return out.flatten(0, 1)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gramkernels import Layer, riemannion_step
+from gramkernels import Layer, cpu, riemannion_step
 from gramkernels.riemannion.algebra import normal_form
 from tests.support.layers import error
 from tests.support.manifold import Dense, product
@@ -61,6 +61,17 @@ def test_any_shape(m, n, r, zero):
     torch.manual_seed(0)
     follow([start(m, n, r, zero=zero)], 6, 1e-9)
     follow([start(m, n, r, torch.float32, zero=zero)], 6, 1e-4)
+
+
+@pytest.mark.parametrize(("size", "rank"), [(1, 1), (2, 2), (9, 0), (32, 32), (38, 5), (130, 129)])
+def test_the_cpu_eigensolver(isa, size, rank):
+    factors = torch.randn(3, size, rank).double() * torch.logspace(0, -9, rank).double()
+    matrices = torch.cat([1e-40 * factors @ factors.mT, torch.eye(size)[None]])
+    values, vectors = cpu.eigh(matrices)
+    for matrix, own, basis in zip(matrices, values, vectors, strict=True):
+        assert error(own, torch.linalg.eigvalsh(matrix)) < 1e-13
+        assert error((basis * own) @ basis.T, matrix) < 1e-13
+        assert error(basis.T @ basis, torch.eye(size)) < 1e-13
 
 
 def test_many_layers_on_several_threads(threads):

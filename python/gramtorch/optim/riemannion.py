@@ -45,7 +45,7 @@ class Riemannion(torch.optim.Optimizer):
         adamw_betas: tuple[float, float] = (0.9, 0.999),
         adamw_eps: float = 1e-8,
     ) -> None:
-        items = [model] if isinstance(model, nn.Module) else list(model)
+        items: list[Any] = [model] if isinstance(model, nn.Module) else list(model)
         groups = items if items and isinstance(items[0], dict) else [{"params": items}]
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         defaults |= {
@@ -73,7 +73,7 @@ class Riemannion(torch.optim.Optimizer):
                     put_back(factor, new.to(wide_dtype(factor)))
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """A non-finite gradient raises ValueError, with no weight or state changed."""
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -104,13 +104,13 @@ class Riemannion(torch.optim.Optimizer):
         self.state.update(states)
 
     def _step_pairs(self) -> None:
-        layers, pending = [], []
+        layers, pending = [], list[_Factor]()
         for group in self.param_groups:
             for pair in pairs_of(group):
                 if pair.a.grad is None and pair.b.grad is None:
                     continue
                 a, b = (_Factor(param, self.state.get(param, {})) for param in pair[:2])
-                (rank, cols), rows = a.value.shape, len(b.value)
+                (rank, cols), rows = a.value.shape, b.value.shape[0]
                 lr = float(group["lr"]) * (
                     0.2 * math.sqrt(rows * cols / rank) if group["adjust_lr"] else 1
                 )
@@ -210,7 +210,7 @@ def _bare_pair(item: Any) -> LoraPair:
         and all(isinstance(factor, Tensor) and factor.ndim > 1 for factor in item[:2])
     ):
         raise TypeError(f"model: expected modules, tensors or pairs (a, b), got {item!r:.60}")
-    a, b, scale = (*item, 1.0)[:3]
+    a, b, scale = item[0], item[1], item[2] if len(item) == 3 else 1.0
     if len(a) != math.prod(b.shape[1:]):
         raise ValueError(
             f"model: expected a pair a (r, n), b (m, r), got {tuple(a.shape)}, {tuple(b.shape)}"

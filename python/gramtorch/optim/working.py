@@ -18,7 +18,8 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def whole(tensor: Any) -> Tensor:
     """A matrix, flattened after the first dimension. It shares the tensor's memory if it can."""
-    tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    if type(tensor) not in (Tensor, torch.nn.Parameter) and is_sharded(tensor):
+        tensor = tensor.full_tensor()
     if tensor.dtype.itemsize < 4:
         tensor = tensor.float()
     return (tensor if tensor.ndim == 2 else tensor.flatten(1)).contiguous()
