@@ -24,7 +24,7 @@ from torch import Tensor, nn
 import gramtorch
 from bench import models
 
-RATES = [3e-4, 1e-3, 3e-3, 1e-2, 3e-2]
+RATES = [1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2]
 SEEDS = [1, 2, 3]
 OPTIMIZERS: dict[str, Callable[[nn.Module, float], torch.optim.Optimizer]] = {
     "Riemannion": gramtorch.Riemannion,
