@@ -30,7 +30,7 @@ class Riemannion(torch.optim.Optimizer):
         lr: the learning rate, of AdamW too.
         momentum: β.
         weight_decay: shrinks the product's singular values, and the other parameters.
-        adjust_lr: scale each pair's rate by 0.2 · √(m n / r), to suit AdamW's rates.
+        adjust_lr: scale each pair's rate by 0.2 · √(m n / r), for an m by n layer.
         adamw_betas, adamw_eps: AdamW's settings.
     """
 
