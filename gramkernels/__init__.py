@@ -1,6 +1,7 @@
 """Preconditioned Gram matrices of per-document gradients, as torch ops."""
 
 from gramkernels.backends import backend_for, use_backend
+from gramkernels.ops.fit import fit_ridge
 from gramkernels.ops.gram import gram
 from gramkernels.ops.linear import linear_features, linear_gram
 from gramkernels.ops.lora import lora_features, lora_gram
@@ -12,6 +13,7 @@ __all__ = [
     "Kron",
     "Layer",
     "backend_for",
+    "fit_ridge",
     "gram",
     "linear_features",
     "linear_gram",

@@ -32,8 +32,8 @@ def use_backend(name: str) -> Iterator[None]:
     if name != "reference":
         if name not in _BACKENDS:
             raise ValueError(f"backend: expected 'cpu', 'triton' or 'reference', got {name!r}")
-        if missing := _missing(name):
-            raise RuntimeError(missing)
+        if problem := missing(name):
+            raise RuntimeError(problem)
     token = _chosen.set(name)
     try:
         yield
@@ -48,8 +48,8 @@ def backend_for(tensor: Tensor) -> str:
     device, name = tensor.device.type, _chosen.get()
     default = _DEFAULTS.get(device, "reference")
     if name is None:
-        if default != "reference" and (missing := _missing(default)):
-            warnings.warn(f"{missing} The slower reference runs instead.", stacklevel=2)
+        if default != "reference" and (problem := missing(default)):
+            warnings.warn(f"{problem} The slower reference runs instead.", stacklevel=2)
             return "reference"
         return default
     if name in ("reference", default):
@@ -72,9 +72,11 @@ def _load(name: str) -> Kernels:
 
 
 @functools.cache
-def _missing(name: str) -> str | None:
+def missing(name: str) -> str | None:
     needs = _BACKENDS[name][1]
     if importlib.util.find_spec(needs):
         return None
-    remedy = "In a checkout, run `pip install -e .`" if name == "cpu" else "Install Triton"
+    remedy = (
+        "Install again with a C++17 compiler on the path" if name == "cpu" else "Install Triton"
+    )
     return f"The {name!r} back end needs {needs}, which is not installed. {remedy}."

@@ -1,4 +1,4 @@
-"""Large CPU buffers that are cheap to touch for the first time."""
+"""Large CPU buffers that are cheap to touch for the first time, and freed ones given back."""
 
 import ctypes
 import mmap
@@ -26,3 +26,9 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float32
         )
         _libc.madvise(start, ctypes.c_size_t(size), _ADVICE)
     return tensor
+
+
+def release() -> None:
+    """Give the system the freed memory that glibc would keep."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)  # type: ignore[union-attr]

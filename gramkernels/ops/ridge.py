@@ -38,7 +38,7 @@ def ridge_path(gram: Tensor, subsets: Subsets, lambda0: Lambdas) -> Tensor:
         (K, L, N), in float32 (float64 for float64 input).
     """
     require_tensors(gram=gram)
-    return _ridge_path(gram, *_flatten(subsets), _as_lambdas(lambda0))
+    return _ridge_path(gram, *flatten_subsets(subsets), _as_lambdas(lambda0))
 
 
 def ridge_solve(blocks: Tensor, lambda0: Lambdas) -> Tensor:
@@ -62,7 +62,7 @@ def _as_lambdas(lambda0: Lambdas) -> Tensor:
     return values[None] if values.ndim == 0 else values
 
 
-def _flatten(subsets: Subsets) -> tuple[Tensor, Tensor]:
+def flatten_subsets(subsets: Subsets) -> tuple[Tensor, Tensor]:
     """All members in one tensor, and the K + 1 bounds of the subsets."""
     if isinstance(subsets, Tensor):
         check_indices("subsets", subsets, ("K", "S"), subsets.device)
@@ -75,6 +75,23 @@ def _flatten(subsets: Subsets) -> tuple[Tensor, Tensor]:
         parts.append(part.long())
     bounds = torch.tensor([0, *itertools.accumulate([part.shape[0] for part in parts])])
     return torch.cat(parts) if parts else bounds[:0], bounds
+
+
+def read_subsets(members: Tensor, ends: Tensor, size: int) -> tuple[Tensor, list[int]]:
+    """Check flattened subsets of `size` documents."""
+    members = members.long().contiguous()
+    bounds = read_bounds("bounds", ends, members.shape[0], "the number of members")
+    for k, (start, end) in enumerate(itertools.pairwise(bounds)):
+        if start == end:
+            raise ValueError(f"subsets[{k}]: expected at least one index, got an empty subset")
+    if (outside := (members < 0) | (members >= size)).any():
+        slot = int(outside.nonzero()[0])
+        k = sum(bound <= slot for bound in bounds) - 1
+        raise ValueError(
+            f"subsets[{k}]: expected indices from 0 to {size - 1}, got {int(members[slot])}, "
+            f"which is out of range for {size} documents"
+        )
+    return members, bounds
 
 
 def _solve(name: str, blocks: Tensor, lambda0: Tensor, eps: float) -> Tensor:
@@ -199,19 +216,7 @@ class _RidgePath(_Ridge):
         return kernels.ridge_scores(gram, members, offsets, x)
 
     def _subsets(self) -> tuple[Tensor, list[int]]:
-        members, size = self.members.long().contiguous(), self.matrix.shape[0]
-        bounds = read_bounds("bounds", self.bounds, members.shape[0], "the number of members")
-        for k, (start, end) in enumerate(itertools.pairwise(bounds)):
-            if start == end:
-                raise ValueError(f"subsets[{k}]: expected at least one index, got an empty subset")
-        if (outside := (members < 0) | (members >= size)).any():
-            slot = int(outside.nonzero()[0])
-            k = sum(bound <= slot for bound in bounds) - 1
-            raise ValueError(
-                f"subsets[{k}]: expected indices from 0 to {size - 1}, got {int(members[slot])}, "
-                f"which is out of range for {size} documents"
-            )
-        return members, bounds
+        return read_subsets(self.members, self.bounds, self.matrix.shape[0])
 
     def _solutions(
         self, members: Tensor, bounds: list[int], chosen: Sequence[int], lambda0: Tensor

@@ -29,7 +29,7 @@ def test_bad_choices():
 
 
 def test_a_missing_extension_warns_and_the_reference_runs(monkeypatch):
-    monkeypatch.setattr(backends, "_missing", lambda name: "No extension.")
+    monkeypatch.setattr(backends, "missing", lambda name: "No extension.")
     with pytest.warns(UserWarning, match="No extension"):
         assert gram(torch.ones(1, 3)).item() == 3
     with pytest.raises(RuntimeError, match="No extension"), use_backend("cpu"):
