@@ -1,4 +1,4 @@
-"""Builds csrc into one extension on Python's limited API. It needs a C++17 compiler, not torch."""
+"""Builds csrc into one extension on Python's limited API. It uses a C++17 compiler, not torch."""
 
 import sys
 from glob import glob
@@ -16,6 +16,7 @@ setup(
             depends=sorted(glob("csrc/*.h")),
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
+            optional=True,  # With no compiler the install goes on, and the ops take plain torch.
             extra_compile_args=[
                 "-std=c++17",
                 "-O3",

@@ -1,7 +1,9 @@
 """The same Gram through other libraries. Each imports its library, then returns what to time."""
 
+import importlib
 import tempfile
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -68,35 +70,49 @@ def dattri_llm(model: nn.Module, docs: Docs) -> Job:
 
 
 def bergson(model: nn.Module, docs: Docs) -> Job:
+    importlib.import_module("bergson")
+    return lambda: sum(g @ g.T for g in bergson_collect(model, docs).gradients.values())
+
+
+def bergson_collect(model: nn.Module, docs: Docs, scorer: Any = None, processor: Any = None) -> Any:
     from bergson import CollectorComputer, GradientProcessor, IndexConfig, InMemoryCollector
     from datasets import Dataset
 
     data = Dataset.from_list(docs)
-
-    def run() -> Tensor:
-        with tempfile.TemporaryDirectory() as folder:
-            config = IndexConfig(f"{folder}/run", loss_reduction="mean", projection_dim=0)
-            config.partial_run_path.mkdir()
-            collector = InMemoryCollector(
-                model=model.base_model,
-                data=data,
-                cfg=config,
-                processor=GradientProcessor(),
-                target_modules=set(_lora_layers(model.base_model)),
-            )
-            batches = list(sorted_batches(docs, BATCH_TOKENS))
-            computer = CollectorComputer(
-                model, data, collector=collector, batches=batches, cfg=config
-            )
-            computer.run_with_collector_hooks()
-            return sum(g @ g.T for g in collector.gradients.values())
-
-    return run
+    with tempfile.TemporaryDirectory() as folder:
+        config = IndexConfig(f"{folder}/run", loss_reduction="mean", projection_dim=0)
+        config.partial_run_path.mkdir()
+        collector = InMemoryCollector(
+            model=model.base_model,
+            data=data,
+            cfg=config,
+            processor=processor or GradientProcessor(),
+            target_modules=set(_lora_layers(model.base_model)),
+            scorer=scorer,
+        )
+        batches = list(sorted_batches(docs, BATCH_TOKENS))
+        computer = CollectorComputer(model, data, collector=collector, batches=batches, cfg=config)
+        computer.run_with_collector_hooks()
+        return collector
 
 
 def kronfluence(model: nn.Module, docs: Docs) -> Job:
     """EK-FAC with the empirical Fisher and its relative damping of 0.1: fit, then all scores."""
-    from kronfluence import Analyzer, FactorArguments, ScoreArguments, Task, prepare_model
+    from kronfluence import prepare_model
+
+    def run() -> Tensor:
+        order = [i for batch in sorted_batches(docs, BATCH_TOKENS) for i in batch]
+        data, back = [docs[i] for i in order], torch.tensor(order).argsort()
+        return kronfluence_scores(model, data, data, prepare_model, "ekfac").T[back][:, back]
+
+    return run
+
+
+def kronfluence_scores(
+    model: nn.Module, docs: Docs, queries: Docs, prepare: Callable[..., nn.Module], strategy: str
+) -> Tensor:
+    """[query, train]."""
+    from kronfluence import Analyzer, FactorArguments, ScoreArguments, Task
     from kronfluence.utils.dataset import DataLoaderKwargs
 
     names = list(_lora_layers(model))
@@ -114,21 +130,15 @@ def kronfluence(model: nn.Module, docs: Docs) -> Job:
         def get_attention_mask(self, batch: dict) -> Tensor:
             return batch["attention_mask"]
 
-    def run() -> Tensor:
-        order = [i for batch in sorted_batches(docs, BATCH_TOKENS) for i in batch]
-        data, task, size = [docs[i] for i in order], LanguageModelling(), 4
-        with tempfile.TemporaryDirectory() as folder:
-            analyzer = Analyzer("gram", prepare_model(model, task), task, True, output_dir=folder)
-            analyzer.set_dataloader_kwargs(DataLoaderKwargs(collate_fn=collate))
-            factors = FactorArguments(strategy="ekfac", use_empirical_fisher=True)
-            analyzer.fit_all_factors("ekfac", data, size, factor_args=factors)
-            steps = -(-len(docs) // size)
-            scoring = ScoreArguments(damping_factor=None, query_gradient_accumulation_steps=steps)
-            analyzer.compute_pairwise_scores(
-                "all", "ekfac", data, data, size, size, score_args=scoring
-            )
-            scores = analyzer.load_pairwise_scores("all")["all_modules"].T
-        back = torch.tensor(order).argsort()
-        return scores[back][:, back]
-
-    return run
+    task, size, on_cpu = LanguageModelling(), 4, next(model.parameters()).is_cpu
+    with tempfile.TemporaryDirectory() as folder:
+        analyzer = Analyzer("gram", prepare(model, task), task, on_cpu, output_dir=folder)
+        analyzer.set_dataloader_kwargs(DataLoaderKwargs(collate_fn=collate))
+        factors = FactorArguments(strategy=strategy, use_empirical_fisher=True)
+        analyzer.fit_all_factors(strategy, docs, size, factor_args=factors)
+        steps = -(-len(queries) // size)
+        scoring = ScoreArguments(damping_factor=None, query_gradient_accumulation_steps=steps)
+        analyzer.compute_pairwise_scores(
+            "all", strategy, queries, docs, size, size, score_args=scoring
+        )
+        return analyzer.load_pairwise_scores("all")["all_modules"]

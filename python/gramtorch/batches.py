@@ -18,6 +18,7 @@ class Batch:
 
     def __init__(self, docs: Sequence[Document], *, packed: bool) -> None:
         self.docs, self.packed = docs, packed and len(docs) > 1
+        self.fields = [doc.fields for doc in docs]
         self.lengths = [doc.length for doc in docs]
         self.tokens = sum(self.lengths)
 
@@ -25,7 +26,7 @@ class Batch:
         return len(self.docs)
 
     def field(self, key: str, pad_id: int = 0) -> Tensor:
-        values = [doc.fields[key] for doc in self.docs]
+        values = [fields[key] for fields in self.fields]
         if self.packed:
             return torch.cat(values)[None]
         if len({value.shape for value in values}) == 1:
@@ -62,16 +63,6 @@ class Batch:
         return [0, *(end * (rows // shape[axis]) for end in ends)]
 
 
-def kind_of(doc: Document) -> Hashable:
-    """Documents of one kind can share a batch. With no tokens to mask, nothing is padded."""
-    free = 1 if "attention_mask" in doc.fields or _is_text(doc) else 0
-    return tuple((key, v.dtype, v.ndim, v.shape[free:]) for key, v in sorted(doc.fields.items()))
-
-
-def _is_text(doc: Document) -> bool:
-    return "input_ids" in doc.fields and not doc.fields["input_ids"].is_floating_point()
-
-
 def group(
     docs: Sequence[Document],
     *,
@@ -86,7 +77,7 @@ def group(
     """
     kinds = defaultdict(list)
     for doc in sorted(docs, key=lambda doc: -doc.length):
-        kinds[kind_of(doc), regime(doc.length)].append(doc)
+        kinds[doc.kind, regime(doc.length)].append(doc)
     # A packed batch pads in attention alone, so it can mix lengths more freely.
     waste = 3.0 if packed else 1.25
     for same in kinds.values():

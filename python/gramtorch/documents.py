@@ -1,15 +1,18 @@
 """Users' documents, checked and stripped of padding."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gramtorch.anatomy import Limits
+from gramtorch.anatomy import Limits, loaded_class
+from gramtorch.digests import digest
 
 IGNORED = -100
+# Documents past this much are read again when they are needed, so a corpus is never copied whole.
+_KEPT_BYTES, _TENSOR_BYTES = 4 << 20, 500
 Docs = Iterable[Mapping[str, Any]]
 
 
@@ -21,21 +24,41 @@ class DocumentError(ValueError):
         self.source, self.index, self.problem = source, index, problem
 
     def __str__(self) -> str:
-        kind = "document" if self.source == "docs" else "query"
+        kind = "query" if self.source == "queries" else "document"
         return f"{kind} {self.index} ({self.source}[{self.index}]): {self.problem}"
 
 
-@dataclass(frozen=True, eq=False)
+Fields = dict[str, Tensor]  # on the CPU, with no padding
+
+
 class Document:
-    source: str
-    index: int
-    fields: dict[str, Tensor]  # on the CPU, with no padding
+    """With `reread`, the fields are not kept: it makes them again from the index."""
+
+    __slots__ = ("_fields", "index", "key", "kind", "length", "size", "source")
+
+    def __init__(
+        self, source: str, index: int, fields: Fields, reread: Callable[[int], Fields] | None = None
+    ) -> None:
+        self.source, self.index, self._fields = source, index, reread or fields
+        ids = fields.get("input_ids")
+        #: Its tokens. A document with no `input_ids` counts as one.
+        self.length = 1 if ids is None else len(ids)
+        self.size = sum(value.numel() for value in fields.values())
+        self.key = digest(fields)
+        #: Documents of one kind can share a batch. With no tokens to mask, nothing is padded.
+        free = int("attention_mask" in fields or not (ids is None or ids.is_floating_point()))
+        self.kind = sys.intern(
+            str([(key, v.dtype, v.ndim, v.shape[free:]) for key, v in sorted(fields.items())])
+        )
 
     @property
-    def length(self) -> int:
-        """Its tokens. A document with no `input_ids` counts as one."""
-        ids = self.fields.get("input_ids")
-        return 1 if ids is None else len(ids)
+    def fields(self) -> Fields:
+        if isinstance(self._fields, dict):
+            return self._fields
+        fields = self._fields(self.index)
+        if digest(fields) != self.key:
+            raise self.error("expected the same fields each time it is read, got others")
+        return fields
 
     def error(self, problem: str) -> DocumentError:
         return DocumentError(self.source, self.index, problem)
@@ -49,13 +72,20 @@ def read(
         raise TypeError(
             f"{source}: expected a sequence with one mapping a document, got {type(docs).__name__}"
         )
-    documents = []
-    for index, doc in enumerate(docs):
+    indexed = isinstance(docs, (Sequence, loaded_class("datasets", "Dataset")))
+    items: Any = docs if indexed else list(docs)
+
+    def parse(index: int) -> Fields:
         try:
-            fields = _causal(doc, limits, truncate) if causal else _any(doc, limits, truncate)
+            return (_causal if causal else _any)(items[index], limits, truncate)
         except ValueError as error:
             raise DocumentError(source, index, str(error)) from None
-        documents.append(Document(source, index, fields))
+
+    documents, kept = [], 0
+    for index in range(len(items)):
+        fields = parse(index)
+        kept += sum(value.nbytes + _TENSOR_BYTES for value in fields.values())
+        documents.append(Document(source, index, fields, parse if kept > _KEPT_BYTES else None))
     if not documents:
         raise ValueError(f"{source}: expected at least one document, got none")
     return documents

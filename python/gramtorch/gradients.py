@@ -1,15 +1,15 @@
 """The gradients of a set of documents, a parameter at a time, and their inner products."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import gramkernels
+from gramkernels.memory import empty
 from gramtorch.documents import Document
 
 _CHUNK = 1 << 21
@@ -71,9 +71,7 @@ class Schema:
 
     def allocate(self, count: int) -> Tensor:
         """(count, width), with rows that start on cache lines."""
-        return self.like.new_empty(count, -(-self.width // 16) * 16, dtype=self.dtype)[
-            :, : self.width
-        ]
+        return empty(self.like, (count, -(-self.width // 16) * 16), self.dtype)[:, : self.width]
 
 
 class Factors(NamedTuple):
@@ -135,6 +133,16 @@ class Gradients:
             stop = start + step
             yield held.part(start, stop) if isinstance(held, Factors) else held[start:stop]
 
+    def take(self, part: "Part") -> Tensor | Factors:
+        return self.dense[:, part.columns] if part.block is None else self.factored[part.block]
+
+    def scale(self, factors: Tensor) -> None:
+        """Multiply each document's gradient by its factor. Blocks may share a signal."""
+        self.dense *= factors[:, None]
+        for block, (left, right, bounds) in self.factored.items():
+            each = factors.repeat_interleave(torch.tensor(bounds).diff().to(factors.device))
+            self.factored[block] = Factors(left * each[:, None], right, bounds)
+
     def finite(self) -> bool:
         tensors = [
             self.dense,
@@ -158,6 +166,18 @@ def formed(held: Tensor | Factors) -> Tensor:
     return held.formed() if isinstance(held, Factors) else held
 
 
+class Part(NamedTuple):
+    """Some dense columns, or one factored block, whose products go to the sum of one `key`."""
+
+    key: str
+    columns: slice
+    block: Block | None = None
+
+    @property
+    def width(self) -> int:
+        return sum(self.block.shape) if self.block else self.columns.stop - self.columns.start
+
+
 class Products:
     """Inner products of gradients under a diagonal preconditioner, summed by `key` of the block."""
 
@@ -165,11 +185,11 @@ class Products:
         self, schema: Schema, diagonals: Mapping[Block, Tensor], key: Callable[[Block], str]
     ) -> None:
         self._dtype, self._diagonals, self._weights = schema.dtype, diagonals, None
-        self._factored = [(key(block), block) for block in schema if block.columns is None]
-        self._runs: list[tuple[str, slice]] = []
+        self._factored = [Part(key(b), slice(0), b) for b in schema if b.columns is None]
+        self._runs: list[Part] = []
         for name, run in itertools.groupby((b for b in schema if b.columns is not None), key):
             columns = [block.columns for block in run if block.columns is not None]
-            self._runs.append((name, slice(columns[0].start, columns[-1].stop)))
+            self._runs.append(Part(name, slice(columns[0].start, columns[-1].stop)))
         if dense := [block for block in diagonals if block.columns is not None]:
             self._weights = schema.allocate(1)[0].fill_(1)
             for block in dense:
@@ -177,21 +197,30 @@ class Products:
 
     def __call__(self, rows: Gradients, cols: Gradients | None = None) -> dict[str, Tensor]:
         """(rows, cols) for each key. With no `cols`, the symmetric block of `rows`."""
-        sums: dict[str, Tensor] = defaultdict(
-            lambda: rows.dense.new_zeros(len(rows.docs), len((cols or rows).docs))
-        )
-        for name, columns in self._runs:
-            other = None if cols is None else cols.dense[:, columns]
-            weights = None if self._weights is None else self._weights[columns]
-            sums[name] += gramkernels.gram(rows.dense[:, columns], other, precond=weights)
-        for name, block in self._factored:
-            first = rows.factored[block].arguments()
-            second = None if cols is None else cols.factored[block].arguments()
-            if cols is not None and second is not None and second[0].dtype != first[0].dtype:
-                first, second = (g.factored[block].arguments(self._dtype) for g in (rows, cols))
-            precond = self._diagonals.get(block)
-            sums[name] += gramkernels.linear_gram(*first, precond=precond, other=second)
-        return dict(sums)
+        sums: dict[str, Tensor] = {}
+        for part in self._runs + self._factored:
+            term = self.of(part, rows.take(part), cols and cols.take(part))
+            sums[part.key] = sums[part.key].add_(term) if part.key in sums else term
+        return sums
+
+    def parts(self, width: int) -> list[Part]:
+        """All of the features, with at most `width` dense columns in a part."""
+        return [
+            Part(key, slice(start, min(start + width, columns.stop)))
+            for key, columns, _ in self._runs
+            for start in range(columns.start, max(columns.stop, columns.start + 1), width)
+        ] + self._factored
+
+    def of(self, part: Part, rows: Any, cols: Any = None) -> Tensor:
+        """The products over one part, from tensors or from `Factors`."""
+        if part.block is None:
+            weights = None if self._weights is None else self._weights[part.columns]
+            return gramkernels.gram(rows, cols, precond=weights).to(self._dtype)
+        first, second = rows.arguments(), cols and cols.arguments()
+        if second and second[0].dtype != first[0].dtype:
+            first, second = rows.arguments(self._dtype), cols.arguments(self._dtype)
+        precond = self._diagonals.get(part.block)
+        return gramkernels.linear_gram(*first, precond=precond, other=second).to(self._dtype)
 
     def squared_norms(self, gradients: Gradients) -> Tensor:
         """Each document's product with itself, over all blocks."""

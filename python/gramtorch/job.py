@@ -1,35 +1,24 @@
-"""The main job: documents in, their preconditioned Gram out."""
+"""The main job: documents in, their preconditioned Gram out, whole or reduced as it is made."""
 
-import re
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections.abc import Mapping, Sized
+from pathlib import Path
 from typing import Any, Literal, overload
 
-import torch
 from torch import Tensor, nn
 
-from gramtorch.documents import Docs, Document
-from gramtorch.gradients import Block, Gradients, Products
-from gramtorch.passes.engine import Engine, Progress, open_engine
+from gramkernels.ops.ridge import Lambdas, Subsets
+from gramtorch.documents import Docs
+from gramtorch.passes.engine import Progress
 from gramtorch.passes.losses import LossFn
-from gramtorch.preconditioners import Precond, fit, resolve
+from gramtorch.preconditioners import Precond, resolve
 from gramtorch.preconditioners.frozen import Preconditioner
-
-
-def _layer_of(block: Block) -> str:
-    numbered = re.match(r"(.*?\.)??\d+(?=\.)", block.name)
-    return numbered.group() if numbered else _module_of(block)
-
-
-def _module_of(block: Block) -> str:
-    """The module that owns the parameter, or that its adapter is attached to."""
-    return re.split(r"\.(?:lora_\w+|base_layer|modules_to_save)\.|(?:^|\.)[^.]+$", block.name)[0]
-
-
-_KEYS: dict[str | None, Callable[[Block], str]] = {
-    None: lambda block: "",
-    "module": _module_of,
-    "layer": _layer_of,
-}
+from gramtorch.prediction.subsets import as_lists
+from gramtorch.ridge import RidgePath
+from gramtorch.scale import sinks
+from gramtorch.scale.options import Options
+from gramtorch.scale.planner import Plan
+from gramtorch.scale.run import open_job
 
 
 @overload
@@ -54,9 +43,15 @@ def gram(  # type: ignore[misc]
     reduction: str = "mean",
     loss_fn: LossFn | None = None,
     memory: int | str | None = None,
+    store: str | os.PathLike[str] | None = None,
     by: str | None = None,
     cosine: bool = False,
     truncate: bool = False,
+    storage: str | None = None,
+    project: int | None = None,
+    seed: int = 0,
+    distributed: bool = True,
+    timeout: float = 600.0,
     progress: Progress | None = None,
 ) -> Tensor | dict[str, Tensor]:
     """G[i, j] = ⟨g_i, P g_j⟩ over every trainable parameter, with the model in eval mode.
@@ -72,116 +67,101 @@ def gram(  # type: ignore[misc]
         reduction: "mean" or "sum" of the next-token cross-entropy over the labelled positions.
         loss_fn: `loss_fn(model, batch)` gives one loss a document from a dict of padded tensors.
         memory: bytes beyond the model, or a size like "4GiB". The default is 70% of what is free.
-            Gradients that do not fit are computed again when they are needed.
+            Gradients that do not fit go to a temporary folder, or are computed again.
+        store: a folder that makes the job resumable, and lets documents be added later.
         by: "module" or "layer", for a dict of Grams that add up to the whole.
         cosine: divide each entry by the two documents' whole norms under P.
         truncate: cut documents to the model's context instead of refusing them.
-        progress: called with the number of documents in each finished batch.
+        storage: "bfloat16" rounds the gradients that are shelved, which halves their size.
+        project: dimensions of a random projection, drawn from `seed`. The result is then inexact.
+        distributed: share the job among all ranks, if torch.distributed is initialised.
+        timeout: seconds after which the ranks give up on one that is silent.
+        progress: called with the number of documents in each batch that this rank finishes.
 
     Returns:
-        (N, N), or (N, Q) with `queries`, on the model's device.
+        (N, N), or (N, Q) with `queries`, on the model's device, on every rank.
     """
-    if by not in _KEYS:
-        raise ValueError(f"by: expected 'module', 'layer' or None, got {by!r}")
-    source = resolve(model, precond)
-    options: Any = {"reduction": reduction, "loss_fn": loss_fn, "truncate": truncate}
-    with open_engine(model, docs, queries, memory=memory, progress=progress, **options) as engine:
-        table = _Table(engine, _KEYS[by], cosine)
-        held = None
-        # Gradients that an estimate needs are kept for the Gram if they fit.
-        keep = isinstance(source, str) or engine.queries is None
-        if keep and engine.budget.holds(engine.docs + (engine.queries or [])):
-            held = engine.gather(engine.docs)
-        table.fill(fit(engine, source, held) if isinstance(source, str) else source, held)
-    return table.parts if by else table.parts[""]
+    options = Options(**{k: v for k, v in locals().items() if k in Options.__annotations__})
+    with open_job(model, docs, queries, options, whole=True) as job:
+        job.plan(job.shape.nbytes)
+        parts = sinks.table(job.shape, job.tiles())
+    return parts if by else parts[""]
+
+
+def plan(model: nn.Module, docs: Docs, queries: Docs | None = None, **options: Any) -> Plan:
+    """What `gram` would do with these arguments. It raises where `gram` would refuse them."""
+    with open_job(model, docs, queries, Options(**options), whole=True) as job:
+        return job.plan(job.shape.nbytes)
+
+
+def top_k(
+    model: nn.Module, docs: Docs, queries: Docs, k: int, *, largest: bool = True, **options: Any
+) -> sinks.TopK:
+    """For each query, the k documents that help it most, or with `largest=False` hurt it most.
+
+    The options are those of `gram`. Only these entries are ever held.
+    """
+    if k < 1:
+        raise ValueError(f"k: expected at least 1, got {k}")
+    with open_job(model, docs, queries, Options(by=None, **options)) as job:
+        job.plan(36 * min(k, job.shape.rows) * job.shape.cols)
+        return sinks.top(k, largest, job.shape, job.tiles())
+
+
+def write_gram(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    docs: Docs,
+    queries: Docs | None = None,
+    *,
+    overwrite: bool = False,
+    facts: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> None:
+    """Write `gram`'s result to a Gram file as it is made, with `facts` in its metadata.
+
+    The options are those of `gram`. Rank 0 writes, and the file appears only once it is whole.
+    """
+    with open_job(model, docs, queries, Options(by=None, **options)) as job:
+        team, file = job.engine.team, Path(path)
+        if team.first(file.exists) and not overwrite:
+            raise FileExistsError(f"{file} exists. Choose another name, or pass overwrite=True.")
+        job.plan(0, file)
+        known: dict[str, Any] = {} if queries is None else {"queries": {}}
+        tiles = job.tiles()
+        if team.rank == 0:
+            sinks.write(file, {**known, **(facts or {})}, job.shape, tiles)
+        for _ in tiles:
+            pass
+        team.each(lambda: None)
+
+
+def ridge_scores(
+    model: nn.Module, docs: Docs, subsets: Subsets, lambda0: Lambdas = 40.0, **options: Any
+) -> Tensor:
+    """`RidgePath(lambda0)(gram(model, docs), subsets)`, holding only the subsets' gradients."""
+    items: Any = docs if isinstance(docs, Sized) else list(docs)
+    lists, lambdas = as_lists(subsets, len(items)), RidgePath(lambda0).lambda0
+    members = sorted({i for subset in lists for i in subset})
+    with open_job(model, items, [items[i] for i in members], Options(by=None, **options)) as job:
+        entries = len(lists) * lambdas.numel() * len(items) + 2 * len(members) ** 2
+        job.plan(entries * job.shape.like.itemsize)
+        scores = sinks.ridge(members, lists, lambdas.reshape(-1), job.shape, job.tiles(members))
+    return scores if lambdas.ndim else scores[:, 0]
 
 
 def fit_preconditioner(
-    model: nn.Module,
-    docs: Docs | None,
-    kind: Precond,
-    *,
-    reduction: str = "mean",
-    loss_fn: LossFn | None = None,
-    memory: int | str | None = None,
-    truncate: bool = False,
-    progress: Progress | None = None,
+    model: nn.Module, docs: Docs | None, kind: Precond, **options: Any
 ) -> Preconditioner:
-    """Freeze a preconditioner for reuse. `kind` is any `precond` of `gram`, as are the options.
+    """Freeze a preconditioner for reuse. `kind` is any `precond` of `gram`.
 
-    `docs` may be None for a kind that is not estimated from documents.
+    It takes `gram`'s options that concern the loss, memory, ranks and progress. `docs` may be None
+    for a kind that is not estimated from documents.
     """
     source = resolve(model, kind)
     if not isinstance(source, str):
         return source
     if docs is None:
         raise ValueError(f"docs: expected documents to estimate {source!r} from, got None")
-    options: Any = {"reduction": reduction, "loss_fn": loss_fn, "truncate": truncate}
-    with open_engine(model, docs, memory=memory, progress=progress, **options) as engine:
-        return fit(engine, source)
-
-
-class _Table:
-    """Fills the result: one group of columns stays in memory while the rows stream past it."""
-
-    def __init__(self, engine: Engine, key: Callable[[Block], str], cosine: bool) -> None:
-        self._engine, self._key, self._cosine = engine, key, cosine
-        schema, shape = engine.schema, (len(engine.docs), len(engine.queries or engine.docs))
-        names = dict.fromkeys(map(key, schema))
-        # One more than the parts, twice over: a block is formed before it is put in place.
-        engine.budget.reserve((2 * len(names) + 1) * shape[0] * shape[1] * schema.dtype.itemsize)
-        self.parts = {name: schema.like.new_empty(shape, dtype=schema.dtype) for name in names}
-
-    def fill(self, precond: Preconditioner, held: Gradients | None) -> None:
-        """`held` has the gradients of all the documents, if they are in memory already."""
-        engine, square = self._engine, self._engine.queries is None
-        with torch.no_grad():
-            self._roots = precond.bind(engine.schema)
-        self._products = Products(engine.schema, self._roots.diagonals, self._key)
-        if held is not None:
-            rows = self._prepare(held)
-            cols = None if engine.queries is None else self._prepare(engine.gather(engine.queries))
-            self._put(rows, cols)
-            return
-        done = 0
-        for group in engine.budget.groups(engine.queries or engine.docs):
-            cols, done = self._prepare(engine.gather(group)), done + len(group)
-            if square:
-                self._put(cols, None)
-            self._put_all(engine.stream(engine.docs[done if square else 0 :]), cols)
-            del cols
-
-    def _put_all(self, batches: Iterable[Gradients], cols: "_Prepared") -> None:
-        for batch in batches:
-            self._put(self._prepare(batch), cols)
-
-    def _prepare(self, gradients: Gradients) -> "_Prepared":
-        self._roots.transform(gradients)
-        if not self._cosine:
-            return gradients, None
-        norms = self._products.squared_norms(gradients).sqrt()
-        _check_range(norms[:, None], gradients.docs)
-        return gradients, torch.where(norms > 0, 1 / norms, 0)
-
-    def _put(self, rows: "_Prepared", cols: "_Prepared | None") -> None:
-        (first, row_scale), (second, col_scale) = rows, cols or rows
-        i, j = (torch.tensor([doc.index for doc in side.docs]) for side in (first, second))
-        for name, block in self._products(first, cols and second).items():
-            _check_range(block, first.docs)
-            if row_scale is not None and col_scale is not None:
-                block *= row_scale[:, None] * col_scale
-            self.parts[name][i[:, None], j] = block
-            if cols is not None and self._engine.queries is None:
-                self.parts[name][j[:, None], i] = block.T
-
-
-# Gradients with the preconditioner's matrix factors applied, and 1 / norm for cosines.
-_Prepared = tuple[Gradients, Tensor | None]
-
-
-def _check_range(block: Tensor, docs: Sequence[Document]) -> None:
-    bad = (~block.isfinite()).sum(1)
-    if bad.any():
-        raise docs[int(bad.argmax())].error(
-            f"expected finite products of its gradient, got an overflow of {block.dtype}"
-        )
+    with open_job(model, docs, None, Options(source, store=None, **options)) as job:
+        return job.preconditioner()

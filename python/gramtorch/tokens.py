@@ -1,12 +1,13 @@
 """A document's score against a query, split over its tokens."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gramtorch.batches import Batch
+from gramtorch.batches import Batch, group
 from gramtorch.documents import IGNORED, Docs, Document
 from gramtorch.gradients import formed
 from gramtorch.passes.engine import Progress, open_engine
@@ -40,21 +41,27 @@ def token_scores(
             block.param: roots.precondition(block, formed(gradient.held(block)))
             for block in engine.schema
         }
-        scores = []
-        for doc in engine.docs:
-            scores.append(_along(engine.route.loss, doc, direction))
+        # Batches of one length need no padding. A second derivative takes several times the memory.
+        tokens = max(engine.budget.batch_tokens // 4, 1)
+        most = tokens if engine.route.batched else 1
+        scores: dict[Document, Tensor] = {}
+        for batch in group(engine.docs, tokens=tokens, most=most, packed=False, regime=int):
+            scores.update(_along(engine.route.loss, batch, direction))
             if progress:
-                progress(1)
-        return scores
+                progress(len(batch))
+        return [scores[doc] for doc in engine.docs]
 
 
-def _along(loss: Loss, doc: Document, direction: dict[Tensor, Tensor]) -> Tensor:
+def _along(
+    loss: Loss, docs: Sequence[Document], direction: dict[Tensor, Tensor]
+) -> Iterator[tuple[Document, Tensor]]:
     """The derivative of each token's loss along `direction`.
 
     The gradient of Σ w_t l_t is linear in w, so differentiating it by w gives them all at once.
     """
     with sdpa_kernel(SDPBackend.MATH):  # The fused attention kernels have no second derivative.
-        losses, _ = loss.by_token(Batch([doc], packed=False), {})
+        batch = Batch(docs, packed=False)
+        losses, counts = loss.by_token(batch, {})
     weights = torch.ones_like(losses, requires_grad=True)
     with torch.autocast(loss.device.type, enabled=False):
         grads = torch.autograd.grad(
@@ -65,8 +72,12 @@ def _along(loss: Loss, doc: Document, direction: dict[Tensor, Tensor]) -> Tensor
             [(g.flatten() * d.flatten().to(g.device)).sum() for g, d in pairs]
         ).sum()
         (derivatives,) = torch.autograd.grad(total, weights)
-    if not (losses.isfinite().all() and derivatives.isfinite().all()):
-        raise doc.error("expected a finite loss and gradient, got a non-finite one (NaN or inf)")
-    scores = derivatives.new_zeros(doc.length)
-    scores[1:][doc.fields["labels"][1:] != IGNORED] = derivatives
-    return scores
+    parts = (values.split(counts.tolist()) for values in (losses.detach(), derivatives))
+    for doc, fields, own_losses, own in zip(docs, batch.fields, *parts, strict=True):
+        if not (own_losses.isfinite().all() and own.isfinite().all()):
+            raise doc.error(
+                "expected a finite loss and gradient, got a non-finite one (NaN or inf)"
+            )
+        scores = own.new_zeros(doc.length)
+        scores[1:][fields["labels"][1:] != IGNORED] = own
+        yield doc, scores

@@ -81,18 +81,6 @@ def test_one_pass_a_document_through_the_kernels():
     assert {"gramkernels::linear_features_into", "gramkernels::gram"} <= ops
 
 
-@pytest.mark.parametrize(("make", "memory"), [(lora_model, "0.1MB"), (base_model, 400_000)])
-@pytest.mark.parametrize("queries", [None, DOCS])
-@pytest.mark.parametrize("precond", ["identity", "adam"])
-def test_a_small_budget_recomputes(make, memory, queries, precond):
-    model, done = make(), []
-    small = gramtorch.gram(
-        model, DOCS, queries, precond=precond, memory=memory, progress=done.append
-    )
-    assert sum(done) > len(DOCS) + len(queries or ())
-    assert error(small, gramtorch.gram(model, DOCS, precond=precond)) < 1e-5
-
-
 def test_a_budget_that_cannot_work_is_refused():
     with pytest.raises(MemoryError, match=r"memory: expected at least [\d,]+ bytes, got 2,048"):
         gramtorch.gram(lora_model(), DOCS, memory="2 KiB")

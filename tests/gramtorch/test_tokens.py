@@ -34,3 +34,20 @@ def test_scores_add_up(make, precond):
     assert [len(own) for own in scores] == [9, 14, 2, 17]
     expected = gramtorch.gram(model, DOCS, [QUERY], precond=precond)[:, 0]
     assert error(torch.stack([own.sum() for own in scores]), expected) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])
+def test_documents_of_one_length_share_a_batch(family):
+    model, docs, done = base_model(family), documents((9, 5, 9, 9, 5)), []
+    scores = gramtorch.token_scores(model, docs, QUERY, progress=done.append)
+    assert done[1:] == [3, 2]
+    for doc, own in zip(docs, scores, strict=True):
+        assert error(own, gramtorch.token_scores(model, [doc], QUERY)[0]) < 1e-5
+
+
+def test_a_non_finite_document_is_named_within_its_batch():
+    model = lora_model()
+    model.get_input_embeddings().weight.data[0] = torch.nan
+    docs = [{"input_ids": ids} for ids in ([3, 4, 5], [3, 0, 5], [5, 4, 3], [5, 4, 3, 6])]
+    with pytest.raises(ValueError, match=r"document 1 .* finite loss"):
+        gramtorch.token_scores(model, docs, {"input_ids": [4, 5, 6]})

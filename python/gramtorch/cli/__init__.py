@@ -3,11 +3,13 @@
 import io
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
+from typer import Argument, Option
 
-from gramtorch.cli import terminal
+from gramtorch.cli import options as o
+from gramtorch.cli import outputs, terminal
 
 app = typer.Typer(
     help="Which documents help or hurt which: exact Grams of per-document gradients.",
@@ -16,17 +18,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing output file.")]
-_MODEL_HELP = "A hub name or a folder: a base model, which gets a fresh adapter, or a PEFT adapter."
-
 
 @app.command()
 def demo(
     out: Annotated[
-        Path | None,
-        typer.Option(help="A new folder for the results.", show_default="gramkernels-demo"),
+        Path | None, Option(help="A new folder for the results.", show_default="gramkernels-demo")
     ] = None,
-    model: Annotated[str, typer.Option(help=_MODEL_HELP)] = "HuggingFaceTB/SmolLM2-135M",
+    model: Annotated[str, Option(help=o.MODEL_HELP)] = "HuggingFaceTB/SmolLM2-135M",
 ) -> None:
     """Score a bundled corpus: which documents gain from training on a few of them?"""
     with terminal.plain_errors():
@@ -37,34 +35,43 @@ def demo(
 
 @app.command()
 def gram(
-    model: Annotated[str, typer.Argument(help=_MODEL_HELP)],
-    docs: Annotated[Path, typer.Argument(help="JSON Lines, JSON, CSV, Parquet or text.")],
-    out: Annotated[Path, typer.Option(help="The Gram file to write (safetensors).")],
-    queries: Annotated[Path | None, typer.Option(help="Documents for the columns.")] = None,
+    model: o.Model,
+    docs: o.Docs,
+    out: Annotated[Path, Option(help="The file to write: safetensors, or .json or .csv.")],
+    queries: Annotated[Path | None, Option(help="Documents for the columns.")] = None,
+    top: Annotated[
+        int | None, Option(min=1, help="Save only so many best documents for each query.")
+    ] = None,
     precond: Annotated[
         str,
-        typer.Option(
+        Option(
             help="identity, adam, muon, riemannion, ekfac, a saved preconditioner, "
             "or a Trainer checkpoint's folder."
         ),
     ] = "identity",
-    reduction: Annotated[Literal["mean", "sum"], typer.Option(help="Over the tokens.")] = "mean",
-    cosine: Annotated[bool, typer.Option("--cosine", help="Normalise by the norms.")] = False,
-    truncate: Annotated[bool, typer.Option("--truncate", help="Cut to the context.")] = False,
-    rank: Annotated[int, typer.Option(min=1, help="The rank of a fresh adapter.")] = 16,
-    seed: Annotated[int, typer.Option(help="The seed of a fresh adapter.")] = 0,
-    dtype: Annotated[
-        Literal["float32", "bfloat16"], typer.Option(help="Of the base model.")
-    ] = "float32",
-    device: Annotated[str | None, typer.Option(show_default="a GPU if there is one")] = None,
-    memory: Annotated[
-        str | None, typer.Option(help="A budget such as 4GiB.", show_default="70% of what is free")
+    reduction: o.Reduction = "mean",
+    cosine: Annotated[bool, Option("--cosine", help="Normalise by the norms.")] = False,
+    truncate: o.Truncate = False,
+    rank: o.Rank = 16,
+    seed: o.Seed = 0,
+    dtype: o.Dtype = "float32",
+    device: o.Device = None,
+    memory: o.Memory = None,
+    store: o.Store = None,
+    storage: Annotated[
+        Literal["bfloat16"] | None, Option(help="Round the gradients that are shelved.")
     ] = None,
-    overwrite: Overwrite = False,
+    project: Annotated[
+        int | None, Option(min=1, help="Dimensions of a random projection: not exact.")
+    ] = None,
+    timeout: Annotated[float, Option(min=1, help="Seconds to wait for another rank.")] = 600,
+    overwrite: o.Overwrite = False,
 ) -> None:
     """Compute the Gram of a model's gradients on documents, and save it."""
     with terminal.plain_errors():
-        _check_output(out, overwrite)
+        outputs.check(out, overwrite, table=top is not None)
+        if top is not None and queries is None:
+            raise ValueError("--top: expected --queries too, got none")
         from gramtorch.cli import records
 
         sources = {"docs": records.read(docs)}
@@ -72,48 +79,111 @@ def gram(
             sources["queries"] = records.read(queries)
         from gramtorch.cli import compute, models
 
-        options = {
-            "precond": precond,
-            "reduction": reduction,
-            "cosine": cosine,
-            "truncate": truncate,
-        }
-        result = compute.run(
-            models.Choice(model, rank, seed, dtype, device), sources, options, memory
+        recorded: dict[str, Any] = {"precond": precond, "reduction": reduction, "cosine": cosine}
+        recorded |= {"truncate": truncate, "storage": storage, "project": project, "seed": seed}
+        choice = models.Choice(model, rank, seed, dtype, device)
+        compute.run(
+            choice, sources, out, recorded, top, memory=memory, store=store, timeout=timeout
         )
-        result.save(out)
-        terminal.say("Saved a {} × {} Gram to {}".format(*result.gram.shape, out))
 
 
 @app.command()
 def ridge(
-    file: Annotated[Path, typer.Argument(help="A Gram file.", exists=True, dir_okay=False)],
-    subset: Annotated[str, typer.Option(help="The documents to train on, from 0: 0,3,5 or 10-19.")],
-    lambda0: Annotated[float, typer.Option(help="The ridge, in mean eigenvalues.")] = 40.0,
-    top: Annotated[int, typer.Option(min=1, help="How many gainers and losers to list.")] = 10,
-    docs: Annotated[Path | None, typer.Option(help="The documents, to show their text.")] = None,
-    plot: Annotated[
-        Path | None, typer.Option(help="Save a plot of the path (PNG, SVG, PDF).")
-    ] = None,
-    overwrite: Overwrite = False,
+    file: Annotated[Path, Argument(help="A Gram file.", exists=True, dir_okay=False)],
+    subset: o.Subset = None,
+    ids: o.Ids = None,
+    lambda0: Annotated[float, Option(help="The ridge, in mean eigenvalues.")] = 40.0,
+    top: o.Top = 10,
+    docs: Annotated[Path | None, Option(help="The documents, to show their text.")] = None,
+    plot: Annotated[Path | None, Option(help="Save a plot of the path (PNG, SVG, PDF).")] = None,
+    out: o.Table = None,
+    overwrite: o.Overwrite = False,
 ) -> None:
     """List who gains and who loses from training on a subset, along the ridge path."""
     with terminal.plain_errors():
-        if plot is not None:
-            _check_output(plot, overwrite)
+        outputs.check(plot, overwrite)
+        outputs.check(out, overwrite, table=True)
         from gramtorch.cli import scores
 
-        scores.run(file, subset, lambda0, top, docs, plot)
+        scores.run(file, (subset, ids), lambda0, top, docs, plot, out)
 
 
-def _check_output(path: Path, overwrite: bool) -> None:
-    """Before the work, not after it."""
-    if path.is_dir():
-        raise ValueError(f"{path}: expected a file name, got a folder")
-    if path.exists() and not overwrite:
-        raise ValueError(f"{path} exists. Choose another name, or pass --overwrite.")
-    if not path.parent.is_dir():
-        raise ValueError(f"{path}: the folder {path.parent} does not exist")
+@app.command()
+def predict(
+    model: o.Model,
+    docs: o.Docs,
+    subset: o.Subset = None,
+    ids: o.Ids = None,
+    optimizer: o.Optimizer = "adam",
+    lr: o.Rate = 1e-4,
+    steps: o.Steps = 16,
+    budget: o.Budget = 0.125,
+    top: o.Top = 10,
+    out: o.Table = None,
+    reduction: o.Reduction = "mean",
+    truncate: o.Truncate = False,
+    rank: o.Rank = 16,
+    seed: o.Seed = 0,
+    dtype: o.Dtype = "float32",
+    device: o.Device = None,
+    memory: o.Memory = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Predict every document's change of loss, in nats, from a fine-tune on a subset."""
+    with terminal.plain_errors():
+        outputs.check(out, overwrite, table=True)
+        from gramtorch.cli import forecast, models
+
+        run: dict[str, Any] = {"optimizer": optimizer, "lr": lr, "steps": steps, "budget": budget}
+        run |= {"reduction": reduction, "truncate": truncate, "memory": memory}
+        choice = models.Choice(model, rank, seed, dtype, device)
+        forecast.predict(choice, docs, (subset, ids), top, out, run)
+
+
+@app.command()
+def validate(
+    model: o.Model,
+    docs: o.Docs,
+    optimizer: o.Optimizer = "adam",
+    lr: o.Rate = 1e-4,
+    steps: o.Steps = 16,
+    runs: Annotated[int, Option(min=4, help="Random subsets to retrain on.")] = 8,
+    size: Annotated[
+        int | None, Option(min=1, help="Documents a subset.", show_default="an eighth, up to 8")
+    ] = None,
+    budget: o.Budget = 0.125,
+    protocol: Annotated[Literal["within", "trak"], Option(help="Of the LDS.")] = "within",
+    out: Annotated[
+        Path | None,
+        Option(help="A new folder for the results.", show_default="gramkernels-validation"),
+    ] = None,
+    store: o.Store = None,
+    reduction: o.Reduction = "mean",
+    truncate: o.Truncate = False,
+    rank: o.Rank = 16,
+    seed: o.Seed = 0,
+    dtype: o.Dtype = "float32",
+    device: o.Device = None,
+    memory: o.Memory = None,
+) -> None:
+    """Retrain on random subsets, and score each way of predicting the result."""
+    with terminal.plain_errors():
+        folder = outputs.new_folder(out, "gramkernels-validation")
+        from gramtorch.cli import forecast, models
+
+        run = {"optimizer": optimizer, "lr": lr, "steps": steps, "store": store}
+        shared = {"reduction": reduction, "truncate": truncate, "memory": memory}
+        trial = forecast.Trial(runs, size, budget, protocol)
+        choice = models.Choice(model, rank, seed, dtype, device)
+        forecast.validate(choice, docs, folder, trial, run, shared)
+
+
+@app.command()
+def info() -> None:
+    """Show the versions, and which back ends are live."""
+    from gramtorch.cli import installation
+
+    installation.report()
 
 
 def main() -> None:

@@ -1,62 +1,31 @@
-"""Turns records into tokens, with labels on the part that is trained on."""
+"""Records as documents."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from gramtorch.cli.records import Record
-from gramtorch.documents import IGNORED
+from gramtorch.documents import DocumentError
+from gramtorch.texts import encode
 
 
-def encode(tokenizer: Any, record: Record) -> dict[str, list[int]]:
-    from jinja2 import TemplateError
+class Encoded(Sequence[dict[str, list[int]]]):
+    """Records that are tokenised when they are read, so that their tokens are never all held."""
 
-    fields = record.fields
+    def __init__(self, tokenizer: Any, records: Sequence[Record]) -> None:
+        self._tokenizer, self._records = tokenizer, records
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: Any) -> Any:
+        return encode(self._tokenizer, self._records[index].fields)
+
+
+@contextmanager
+def placed_errors(sources: Mapping[str, Sequence[Record]]) -> Iterator[None]:
+    """Put a bad document's file and line before its error."""
     try:
-        record.text.encode()  # JSON can hold half a surrogate pair, which no tokenizer takes.
-        if "text" in fields:
-            return {"input_ids": tokenizer(fields["text"], verbose=False)["input_ids"]}
-        if "messages" in fields:
-            return _chat(tokenizer, fields["messages"], 0)
-        prompt, whole = fields["prompt"], fields["prompt"] + fields["completion"]
-        if isinstance(prompt, list):
-            return _chat(tokenizer, whole, len(prompt))
-        return _labelled(tokenizer, whole, [(len(prompt), len(whole))], special=True)
-    except (ValueError, TemplateError) as error:
-        raise ValueError(f"{record.place}: {error}") from None
-
-
-def _chat(tokenizer: Any, turns: list[dict[str, Any]], first: int) -> dict[str, list[int]]:
-    """Labels the assistant's turns from turn `first` on, each with its closing tokens."""
-    if not tokenizer.chat_template:
-        raise ValueError(
-            "expected a model with a chat template for these messages, got one without"
-        )
-
-    def render(count: int, *, prompt: bool = False) -> str:
-        return tokenizer.apply_chat_template(
-            turns[:count], tokenize=False, add_generation_prompt=prompt
-        )
-
-    whole, spans = render(len(turns)), []
-    for i in range(first, len(turns)):
-        if turns[i]["role"] == "assistant":
-            before, through = render(i, prompt=True), render(i + 1)
-            if not (through.startswith(before) and whole.startswith(through)):
-                raise ValueError(
-                    f"the chat template rewrites turn {i} as the chat grows, so its tokens cannot "
-                    "be told apart. Give the text as 'prompt' and 'completion'."
-                )
-            spans.append((len(before), len(through)))
-    # The template has put in the special tokens already.
-    return _labelled(tokenizer, whole, spans, special=False)
-
-
-def _labelled(
-    tokenizer: Any, text: str, spans: list[tuple[int, int]], *, special: bool
-) -> dict[str, list[int]]:
-    """The text is tokenised whole. A token is labelled if it overlaps a span of characters."""
-    tokens = tokenizer(text, add_special_tokens=special, return_offsets_mapping=True, verbose=False)
-    labels = [
-        token if any(start < stop and end > begin for begin, stop in spans) else IGNORED
-        for token, (start, end) in zip(tokens["input_ids"], tokens["offset_mapping"], strict=True)
-    ]
-    return {"input_ids": tokens["input_ids"], "labels": labels}
+        yield
+    except DocumentError as error:
+        raise ValueError(f"{sources[error.source][error.index].place}: {error}") from None

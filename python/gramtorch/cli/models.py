@@ -1,5 +1,6 @@
 """Loads a model by name, from safetensors alone and with none of a hub's code."""
 
+import os
 import warnings
 from typing import Any, NamedTuple
 
@@ -56,10 +57,11 @@ def _has(name: str, file: str) -> bool:
 
 
 def _device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cuda":  # Under torchrun, each process of a machine has its own.
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     try:
-        return torch.empty(
-            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
+        return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(
             f"--device: expected one that torch can use, got {name!r}: {error}"

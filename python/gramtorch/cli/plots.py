@@ -1,11 +1,13 @@
-"""The heat map of a Gram and the plot of a ridge path."""
+"""Plots of a Gram, of a ridge path and of LDS."""
 
 import itertools
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -57,3 +59,33 @@ def path(
     for text in figure.legend(loc="outside right upper", frameon=False).get_texts():
         text.set_parse_math(False)
     figure.savefig(file, dpi=130)
+
+
+def sweeps(axes: Axes, lambdas: Tensor, scores: Mapping[int, Sequence[float]]) -> None:
+    """LDS against λ₀, with a line for each number of steps."""
+    for steps, own in scores.items():
+        axes.plot(lambdas.numpy(), own, label=f"{steps} steps")
+    axes.axvline(40, color="black", linestyle=":")
+    axes.set(xscale="log", xlabel="λ₀", ylabel="LDS")
+
+
+def horizons(axes: Axes, steps: Sequence[int], scores: Sequence[Mapping[str, Any]]) -> None:
+    """LDS and its interval against steps, with a line for each predictor."""
+    for name in scores[0]:
+        score, low, high = zip(*(own[name] for own in scores), strict=True)
+        axes.plot(steps, score, marker=".", label=name)
+        axes.fill_between(steps, low, high, alpha=0.08)
+    axes.set(xscale="log", xlabel="steps", ylabel="LDS")
+    axes.set_xticks(steps, list(map(str, steps)))
+    axes.minorticks_off()
+
+
+def validation(folder: Path, lambdas: Tensor, found: Sequence[Any]) -> None:
+    for name in "lambda", "steps":
+        figure = Figure(figsize=(9, 5), layout="constrained")
+        if name == "lambda":
+            sweeps(figure.subplots(), lambdas, {own.steps: own.sweep for own in found})
+        else:
+            horizons(figure.subplots(), [own.steps for own in found], [own.scores for own in found])
+        figure.legend(loc="outside right upper", frameon=False)
+        figure.savefig(folder / f"{name}.png", dpi=130)

@@ -4,6 +4,9 @@ import csv
 import hashlib
 import io
 import json
+import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +35,8 @@ class Record(NamedTuple):
 
 def read(path: Path) -> list[Record]:
     reader = _READERS.get(path.suffix.lower())
+    if path.is_dir() or (reader is None and not path.exists()):
+        reader = _data_set
     if reader is None:
         raise ValueError(f"{path}: expected a name that ends in one of {', '.join(_READERS)}")
     records = [_record(f"{path}, {where}", row) for where, row in reader(path)]
@@ -44,6 +49,11 @@ def fingerprint(records: Iterable[Record]) -> str:
     """The same for the same documents in the same order, whatever file they came from."""
     contents = json.dumps([record.fields for record in records], sort_keys=True, default=str)
     return hashlib.sha256(contents.encode()).hexdigest()
+
+
+def ids_of(ids: Iterable[str | None]) -> list[str]:
+    """A document with no id goes by its position."""
+    return [str(i) if own in (None, "") else str(own) for i, own in enumerate(ids)]
 
 
 def _record(place: str, row: Any) -> Record:
@@ -163,6 +173,41 @@ def _parquet(path: Path) -> Rows:
         except ValueError as error:
             raise ValueError(f"{path}: expected Parquet, got an error: {error}") from None
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _data_set(path: Path) -> Rows:
+    """A folder or a hub's name, then maybe :CONFIG and @SPLIT. `datasets` runs none of its code."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    name, _, split = (str(path), "", "") if path.is_dir() else str(path).partition("@")
+    name, _, config = (name, "", "") if Path(name).is_dir() else name.partition(":")
+    try:
+        if any(Path(name, mark).exists() for mark in ("state.json", "dataset_dict.json")):
+            found = datasets.load_from_disk(name)
+        elif Path(name).is_dir():
+            # `datasets` takes brackets in a path for a pattern, and would cache a copy of the text.
+            with tempfile.TemporaryDirectory() as home:
+                links = shutil.copytree(
+                    Path(name).resolve(), f"{home}/set", copy_function=os.symlink
+                )
+                options = {"cache_dir": f"{home}/cache", "keep_in_memory": True}
+                found = datasets.load_dataset(links, config or None, split=split or None, **options)
+        else:
+            found = datasets.load_dataset(name, config or None, split=split or None)
+    except Exception as error:  # It has many kinds of its own, with the cause a level down.
+        raise ValueError(
+            f"{path}: expected a file or a data set, got neither: {error.__cause__ or error!s:.300}"
+        ) from None
+    if isinstance(found, dict):
+        split = split or (next(iter(found)) if len(found) == 1 else "train")
+        if split not in found:
+            raise ValueError(f"{path}: expected @SPLIT after it, with one of {list(found)}")
+        found = found[split]
+    found = found.select_columns(
+        [c for c in found.column_names if c.strip().lower() in _KEYS] or found.column_names
+    )
+    return ((f"row {number}", row) for number, row in enumerate(found, 1))
 
 
 _READERS: dict[str, Callable[[Path], Rows]] = {

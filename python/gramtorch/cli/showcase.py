@@ -3,22 +3,18 @@
 All share one unlabelled heading. Without it, a text's first token outweighs its topic.
 """
 
-import itertools
 import time
 from pathlib import Path
 
-from gramtorch.cli import compute, models, plots, records, scores, terminal
+from gramtorch.cli import compute, models, outputs, plots, records, scores, terminal
+from gramtorch.gramfile import GramFile
 
 CORPUS = Path(__file__).with_name("corpus.jsonl")
 SUBSET = [0, 1, 2, 3]
 
 
 def run(model: str, out: Path | None) -> None:
-    if out is None:
-        free = (f"gramkernels-demo{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
-        out = next(folder for folder in map(Path, free) if not folder.exists())
-    elif out.exists() and any(out.iterdir()):
-        raise ValueError(f"{out} is not empty. Choose a new folder.")
+    out = outputs.new_folder(out, "gramkernels-demo")
     docs = records.read(CORPUS)
     topics = [str(doc.id).partition("-")[0] for doc in docs]
     terminal.say(f"{len(docs)} model-written documents on {', '.join(dict.fromkeys(topics))}.")
@@ -27,17 +23,15 @@ def run(model: str, out: Path | None) -> None:
     )
 
     start = time.perf_counter()
-    result = compute.run(models.Choice(model), {"docs": docs}, {"precond": "adam"})
+    out.mkdir(parents=True, exist_ok=True)
+    compute.run(models.Choice(model), {"docs": docs}, out / "gram.safetensors", {"precond": "adam"})
+    result = GramFile.load(out / "gram.safetensors")
     seconds = time.perf_counter() - start
     kernels = {"cpu": "the C++ kernels", "triton": "the Triton kernels"}
     used = kernels.get(result.facts["backend"], "plain torch")
     terminal.say(f"Loaded the model and computed the Gram in {seconds:.1f} s, on {used}.")
 
     names = [f"{doc.id}: {doc.fields['completion']}" for doc in docs]
-    out.mkdir(parents=True, exist_ok=True)
     scores.report(result.gram, SUBSET, names, 40.0, 6, out / "path.png")
     plots.heat_map(out / "gram.png", result.gram, topics)
-    result.save(out / "gram.safetensors")
-    terminal.say(
-        f"Saved a heat map to {out / 'gram.png'}, and the Gram to {out / 'gram.safetensors'}"
-    )
+    terminal.say(f"Saved a heat map to {out / 'gram.png'}")

@@ -1,5 +1,6 @@
 """Output to a terminal. Users' text is shown as text, never as markup or control codes."""
 
+import logging
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,19 +37,37 @@ def plain_errors() -> Iterator[None]:
 
 
 @contextmanager
-def progress_bar(count: int) -> Iterator[Callable[[int], None]]:
-    """A bar over `count` documents, which starts again if they need another pass."""
+def progress_bar(
+    count: int, title: str = "Gradients", *, hidden: bool = False
+) -> Iterator[Callable[[int], None]]:
+    """A bar over `count` documents, which starts again if they need another pass.
+
+    The library's log, which has the plan, is shown above it.
+    """
     from rich.progress import MofNCompleteColumn, Progress
 
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=Console(stderr=True)) as bar:
-        task, done = bar.add_task("Gradients", total=count), 0
+    with Progress(*columns, console=Console(stderr=True), disable=hidden) as bar, _logged():
+        task, done = bar.add_task(title, total=count), 0
 
         def advance(documents: int) -> None:
             nonlocal done
             done += documents
             passes, rest = divmod(done - 1, count)
-            name = f"Gradients, pass {passes + 1}" if passes else "Gradients"
+            name = f"{title}, pass {passes + 1}" if passes else title
             bar.update(task, completed=rest + 1, description=name)
 
         yield advance
+
+
+@contextmanager
+def _logged() -> Iterator[None]:
+    logger, handler = logging.getLogger("gramtorch"), logging.StreamHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -1,6 +1,8 @@
-"""Receives what the taps see during one backward pass, and makes it a batch's `Gradients`."""
+"""Receives what the taps see during one backward pass: by document, or as a sum for training."""
 
+import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,19 +10,45 @@ from torch import Tensor, nn
 import gramkernels
 from gramtorch.batches import Batch
 from gramtorch.gradients import Block, Factors, Gradients, Schema
+from gramtorch.passes.matmul import linear
 
 
-class Collector:
+class Receiver:
+    """Adds the gradients of linear layers to their `.grad`, as autograd would."""
+
+    #: Puts a tap in the graph when its input needs no gradient.
+    anchor = torch.empty(0, requires_grad=True)
+
+    def bounds(self, module: nn.Module, shape: Sequence[int]) -> list[int] | None:
+        """The rows to sum over, in a module's input of `shape` before its last dimension."""
+        return [0, math.prod(shape)]
+
+    def add_factors(self, param: Tensor, left: Tensor, right: Tensor, bounds: list[int]) -> None:
+        dtype = torch.promote_types(left.dtype, right.dtype)
+        left, right = left.to(dtype), right.to(dtype)
+        wide = min(left.shape[1], right.shape[1]) > 64
+        product = linear(left.T, right.T) if wide else left.T @ right
+        gradient = product.to(param.dtype).view(param.shape)
+        param.grad = gradient if param.grad is None else param.grad.add_(gradient)
+
+
+class Collector(Receiver):
+    """Makes a batch's `Gradients`."""
+
     def __init__(self, schema: Schema, batch: Batch, dense: Tensor) -> None:
         self.schema, self.batch, self._dense = schema, batch, dense
-        #: Puts a tap in the graph when its input needs no gradient.
-        self.anchor = torch.empty(0, requires_grad=True)
         #: Modules whose signals could not be told apart by document, and parameters that got a
         #: gradient past their tap. With either, a batch of several documents is void.
         self.confused: set[nn.Module] = set()
         self.strays: set[Tensor] = set()
         self._written: set[Block] = set()
         self._uses: dict[Block, list[Factors]] = defaultdict(list)
+
+    def bounds(self, module: nn.Module, shape: Sequence[int]) -> list[int] | None:
+        bounds = self.batch.bounds(shape)
+        if bounds is None:
+            self.confused.add(module)
+        return bounds
 
     def add_factors(self, param: Tensor, left: Tensor, right: Tensor, bounds: list[int]) -> None:
         """Add left.T @ right over each document's rows. The uses of a shared weight add up."""

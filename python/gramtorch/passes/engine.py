@@ -1,5 +1,6 @@
 """Runs documents through a model by the checked route, a batch at a time."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -9,15 +10,21 @@ from torch import Tensor, nn
 
 import gramkernels
 from gramtorch import anatomy, batches, documents
-from gramtorch.budget import Budget
+from gramtorch.budget import Budget, activation_bytes, total_bytes
 from gramtorch.documents import Docs, Document
-from gramtorch.gradients import Gradients
+from gramtorch.gradients import Gradients, Schema
+from gramtorch.passes.collector import Receiver
 from gramtorch.passes.losses import Loss, LossFn
 from gramtorch.passes.patching import borrowed
 from gramtorch.passes.route import Route
-from gramtorch.passes.selfcheck import choose_route
+from gramtorch.passes.selfcheck import choose_route, probe_documents
+from gramtorch.team import Team
 
 Progress = Callable[[int], object]
+Settle = Callable[[bool], None] | None
+
+# A backward pass and the allocator add to the tensors that are saved.
+_PEAK_OVER_SAVED = 1.4
 
 
 class Engine:
@@ -30,13 +37,37 @@ class Engine:
         queries: list[Document] | None,
         memory: int | str | None,
         progress: Progress | None,
+        team: Team,
     ) -> None:
         self.route, self.docs, self.queries, self._progress = route, docs, queries, progress
-        self.model = route.loss.model
+        self.model, self.team = route.loss.model, team
+        self._regime, self._too_many_tokens = _regime(self.model), math.inf
+        params = anatomy.trainable(self.model)
+        device = next(iter(params.values())).device
+        total = total_bytes(memory, device, team.neighbours)
+        self._total = min(team.each(lambda: total))
         everything = docs + (queries or [])
-        mean_length = sum(doc.length for doc in everything) / len(everything)
-        self.schema = route.schema(anatomy.trainable(self.model), mean_length)
-        self.budget = Budget(memory, self.model, self.schema, everything, route.head is None)
+        per_token = activation_bytes(self.model, keeps_logits=route.head is None)
+        if memory is not None:  # A budget of the user's own is worth a short pass to measure it.
+            probe = probe_documents(route.loss, everything)[: 3 if route.batched else 1]
+            saved = route.saved_bytes(probe) // sum(doc.length for doc in probe)
+            per_token = max(per_token // 2, int(_PEAK_OVER_SAVED * saved))
+        self._per_token = max(team.each(lambda: per_token))
+        schema = route.schema(params, sum(doc.length for doc in everything) / len(everything))
+        self.lay_out(team.first(lambda: [b.name for b in schema if b.columns is None]))
+
+    def lay_out(self, factored: Sequence[str]) -> None:
+        """Hold the gradients of these parameters as `Factors`, and the others' dense."""
+        params, everything = anatomy.trainable(self.model), self.docs + (self.queries or [])
+        self.schema = Schema(params, {params[name] for name in factored})
+        self.budget = Budget(self._total, self.schema, everything, self._per_token)
+
+    def hold_share(self) -> list[Gradients]:
+        """The gradients of this rank's share of the documents, by batch."""
+        own = self._batches(self.team.share(self.docs, lambda doc: doc.length), self.route)
+        held: list[Gradients] = []
+        self.team.for_each(own, lambda batch: held.append(self.gather(batch)))
+        return held
 
     def gather(self, docs: Sequence[Document]) -> Gradients:
         """The gradients of all `docs` together, in an order of the engine's choosing."""
@@ -46,13 +77,32 @@ class Engine:
             done += len(batch)
         return Gradients.join(parts, dense)
 
-    def stream(self, docs: Sequence[Document], route: Route | None = None) -> Iterator[Gradients]:
-        """The gradients a batch at a time. Each overwrites the one before."""
+    def stream(
+        self, docs: Sequence[Document], route: Route | None = None, settle: Settle = None
+    ) -> Iterator[Gradients]:
+        """The gradients a batch at a time. Each overwrites the one before.
+
+        `settle` is told after each pass through the model whether that one counts.
+        """
         route = route or self.route
         groups = self._batches(docs, route)
         dense = self.schema.allocate(max(map(len, groups), default=0))
         for batch in groups:
-            yield self._run(route, batch, dense[: len(batch)])
+            yield self._run(route, batch, dense[: len(batch)], settle)
+
+    def losses(
+        self,
+        docs: Sequence[Document],
+        weight: float | None = None,
+        receiver: Receiver | None = None,
+    ) -> Tensor:
+        """The losses of distinct `docs`, in order. The rest is as for `Route.losses`."""
+        found: dict[Document, Tensor] = {}
+        for batch in self._batches(docs, self.route, most=len(docs)):
+            found.update(
+                zip(batch, self.route.losses(batch, weight, receiver or Receiver()), strict=True)
+            )
+        return torch.stack([found[doc] for doc in docs]).to(self.schema.dtype)
 
     def unpadded_route(self) -> Route:
         """A route on which every linear module is called, and on real tokens alone."""
@@ -60,40 +110,51 @@ class Engine:
         name = "single" if route.name == "padded" else route.name
         return replace(route, name=name, taps=route.taps and route.taps.without_shortcuts())
 
-    def _batches(self, docs: Sequence[Document], route: Route) -> list[Sequence[Document]]:
+    def _batches(
+        self, docs: Sequence[Document], route: Route, most: int | None = None
+    ) -> list[Sequence[Document]]:
         return list(
             batches.group(
                 docs,
                 tokens=self.budget.batch_tokens,
-                most=self.budget.batch_docs if route.batched else 1,
+                most=(most or self.budget.batch_docs) if route.batched else 1,
                 packed=route.name == "packed",
-                regime=_regime(self.model),
+                regime=self._regime,
             )
         )
 
-    def _run(self, route: Route, docs: Sequence[Document], dense: Tensor) -> Gradients:
+    def _run(
+        self, route: Route, docs: Sequence[Document], dense: Tensor, settle: Settle = None
+    ) -> Gradients:
         """A batch that fails, runs out of memory or is not finite runs again in halves."""
-        try:
-            outcome = route.run(self.schema, docs, dense)
-        except torch.OutOfMemoryError:
-            if len(docs) == 1:
-                raise
-        else:
-            loss_is_finite = bool(outcome.losses.isfinite().all())
-            if outcome.attributed and loss_is_finite and outcome.gradients.finite():
-                if self._progress:
-                    self._progress(len(docs))
-                return outcome.gradients
-            if len(docs) == 1:
-                what = "gradient" if loss_is_finite else "loss"
-                raise docs[0].error(f"expected a finite {what}, got a non-finite one (NaN or inf)")
-            del outcome
-        half = len(docs) // 2
-        parts = (
-            self._run(route, docs[:half], dense[:half]),
-            self._run(route, docs[half:], dense[half:]),
-        )
-        return Gradients.join(parts, dense)
+        tokens, gradients = sum(doc.length for doc in docs), None
+        if tokens < self._too_many_tokens or len(docs) == 1:
+            try:
+                gradients = self._attempt(route, docs, dense)
+            except torch.OutOfMemoryError:
+                if len(docs) == 1:
+                    raise
+                self._too_many_tokens = 0.75 * tokens
+            if settle:
+                settle(gradients is not None)
+        if gradients is None:
+            halves = slice(len(docs) // 2), slice(len(docs) // 2, None)
+            return Gradients.join(
+                [self._run(route, docs[h], dense[h], settle) for h in halves], dense
+            )
+        if self._progress:
+            self._progress(len(docs))
+        return gradients
+
+    def _attempt(self, route: Route, docs: Sequence[Document], dense: Tensor) -> Gradients | None:
+        outcome = route.run(self.schema, docs, dense)
+        loss_is_finite = bool(outcome.losses.isfinite().all())
+        if outcome.attributed and loss_is_finite and outcome.gradients.finite():
+            return outcome.gradients
+        if len(docs) == 1:
+            what = "gradient" if loss_is_finite else "loss"
+            raise docs[0].error(f"expected a finite {what}, got a non-finite one (NaN or inf)")
+        return None
 
 
 @contextmanager
@@ -106,7 +167,8 @@ def open_engine(
     loss_fn: LossFn | None,
     memory: int | str | None,
     truncate: bool,
-    progress: Progress | None,
+    progress: Progress | None = None,
+    team: Team | None = None,
 ) -> Iterator[Engine]:
     """Check the documents, borrow the model, and choose its route."""
     model = anatomy.unwrap(model)
@@ -118,7 +180,7 @@ def open_engine(
         route = choose_route(loss, params, rows + (cols or []))
         if route.name == "autograd":  # The kernels may be what failed.
             stack.enter_context(gramkernels.use_backend("reference"))
-        yield Engine(route, rows, cols, memory, progress)
+        yield Engine(route, rows, cols, memory, progress, team or Team())
 
 
 def _regime(model: nn.Module) -> Callable[[int], Hashable]:

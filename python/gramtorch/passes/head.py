@@ -80,7 +80,8 @@ class CrossEntropy(torch.autograd.Function):
             shrink = (before - top).exp()
             logits.sub_(top).exp_()
             others = others * shrink + logits.sum(1, keepdim=True)
-            pull.mul_(shrink).add_(linear(logits.to(dtype), part.T))
+            if ctx.needs_input_grad[0]:
+                pull.mul_(shrink).add_(linear(logits.to(dtype), part.T))
 
         total = others + (target_logits - top).exp()
         ctx.save_for_backward((pull - others * chosen) / total)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from gramtorch.anatomy import is_conv1d, is_linear, loaded_class
-from gramtorch.passes.collector import Collector
+from gramtorch.passes.collector import Receiver
 from gramtorch.passes.matmul import compute_dtype, linear
 
 
@@ -27,7 +27,7 @@ def is_plain_linear(module: nn.Module) -> bool:
 class Step(NamedTuple):
     """What one call of a layer leaves for its backward pass."""
 
-    collector: Collector
+    collector: Receiver
     bounds: list[int] | None  # each document's rows; None if there is nothing to record
     x: Tensor
     kept: list[Tensor]
@@ -44,17 +44,17 @@ class LinearTap:
         self.params = [param for param in layer.parameters() if param.requires_grad]
         self._casts: dict[Tensor, Tensor] = {}
 
-    def __call__(self, collector: Collector, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        bounds = collector.batch.bounds(x.shape[:-1]) if self.params else None
-        if bounds is None and self.params:
-            collector.confused.add(self.module)
+    def __call__(self, collector: Receiver, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        bounds = collector.bounds(self.module, x.shape[:-1]) if self.params else None
         rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(self.layer.weight))
         anchor = None if bounds is None else collector.anchor
         y = _Product.apply(rows, anchor, self, collector, bounds)
         return y.view(*x.shape[:-1], y.shape[-1])
 
     def cast(self, param: Tensor, dtype: torch.dtype) -> Tensor:
-        """A parameter outside autograd. A copy in another type is kept for the whole job."""
+        """A parameter outside autograd. A frozen one's copy in another type is kept for the job."""
+        if param.requires_grad:
+            return param.detach().to(dtype)
         if param not in self._casts or self._casts[param].dtype != dtype:
             self._casts[param] = param.detach().to(dtype)
         return self._casts[param]
@@ -85,7 +85,7 @@ class _Product(torch.autograd.Function):
         x: Tensor,
         anchor: Tensor | None,
         tap: LinearTap,
-        collector: Collector,
+        collector: Receiver,
         bounds: list[int] | None,
     ) -> Tensor:
         ctx.tap, ctx.collector, ctx.bounds = tap, collector, bounds

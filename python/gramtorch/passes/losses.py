@@ -46,7 +46,7 @@ class Loss:
             return torch.segment_reduce(
                 losses, "sum", lengths=counts.to(losses.device), unsafe=True
             )
-        keys, pad_id = batch.docs[0].fields, self.limits.pad_id
+        keys, pad_id = batch.fields[0], self.limits.pad_id
         losses = self.loss_fn(self.model, {k: batch.field(k, pad_id).to(self.device) for k in keys})
         if not isinstance(losses, Tensor) or losses.numel() != len(batch):
             got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses)
@@ -59,7 +59,7 @@ class Loss:
         self, batch: Batch, arguments: dict[str, Tensor], fused_head: LinearTap | None = None
     ) -> tuple[Tensor, Tensor]:
         """Each labelled token's share of its document's loss, and each document's count of them."""
-        labels = [doc.fields["labels"][1:] for doc in batch.docs]
+        labels = [fields["labels"][1:] for fields in batch.fields]
         counts = torch.tensor([int((own != IGNORED).sum()) for own in labels])
         shifted = [functional.pad(own, (0, 1), value=IGNORED) for own in labels]
         if not batch.packed:

@@ -32,6 +32,10 @@ def forwards(functions: Mapping[nn.Module, Callable[..., Any]]) -> Any:
     return replaced((vars(module), "forward", function) for module, function in functions.items())
 
 
+def evaluating(model: nn.Module) -> Any:
+    return replaced((vars(module), "training", False) for module in model.modules())
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
@@ -49,7 +53,7 @@ def borrowed(model: nn.Module, params: Iterable[Tensor]) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         # Backward passes stay on this thread, where `use_backend` holds.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(replaced((vars(m), "training", False) for m in model.modules()))
+        stack.enter_context(evaluating(model))
         # A key-value cache is state that the documents of a batch would share.
         configs = [
             vars(m.config) for m in model.modules() if hasattr(vars(m).get("config"), "use_cache")

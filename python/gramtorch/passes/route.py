@@ -1,7 +1,7 @@
 """One way of getting a batch's gradients, and the ladder of ways from fastest to most general."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from gramtorch.batches import Batch
 from gramtorch.documents import Document
 from gramtorch.gradients import Gradients, Schema
 from gramtorch.passes import attention
-from gramtorch.passes.collector import Collector
+from gramtorch.passes.collector import Collector, Receiver
 from gramtorch.passes.head import find_head
 from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.losses import Loss
@@ -53,21 +53,55 @@ class Route:
         """One forward and one backward pass, of all the losses or `only` of one document's."""
         batch = Batch(docs, packed=self.name == "packed")
         collector = Collector(schema, batch, dense)
+        for block in schema:
+            block.param.grad = None
+        with self._forward(batch, collector) as losses:
+            self._backward(losses.sum() if only is None else losses[only])
+        return Outcome(losses.detach(), collector.finish(), collector)
+
+    def losses(self, docs: Sequence[Document], weight: float | None, receiver: Receiver) -> Tensor:
+        """Each document's loss. With a `weight`, so much of their gradients is added to `.grad`."""
+        batch = Batch(docs, packed=self.name == "packed")
+        with torch.set_grad_enabled(weight is not None), self._forward(batch, receiver) as losses:
+            if weight is not None:
+                self._backward(losses.sum() * weight)
+        return losses.detach()
+
+    def saved_bytes(self, docs: Sequence[Document]) -> int:
+        """What a forward pass keeps for the backward pass, but for weights and their copies."""
+        shapes = {tuple(sorted(param.shape)) for param in self.loss.model.parameters()}
+        storages = {}
+
+        def note(tensor: Tensor) -> None:
+            if tensor.layout == torch.strided and tuple(sorted(tensor.shape)) not in shapes:
+                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+        batch = Batch(docs, packed=self.name == "packed")
+        watching = torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing)
+        # A loss that differentiates by itself cannot run like this.
+        with suppress(RuntimeError, TypeError), watching, self._forward(batch, Receiver()):
+            pass
+        for param in self.loss.model.parameters():
+            storages.pop(param.data_ptr(), None)
+        return sum(storage.nbytes() for storage in storages.values())
+
+    @contextmanager
+    def _forward(self, batch: Batch, receiver: Receiver) -> Iterator[Tensor]:
+        """The taps stay on for the backward pass, in which checkpointed layers run again."""
         with ExitStack() as stack:
-            for block in schema:
-                block.param.grad = None
             if self.taps:
-                stack.enter_context(forwards(self.taps.forwards(collector)))
+                stack.enter_context(forwards(self.taps.forwards(receiver)))
             arguments = {}
             if batch.packed:
                 packing = attention.packed(self.loss.model, batch, self.loss.device)
                 arguments = stack.enter_context(packing)
-            losses = self.loss(batch, arguments, self.head)
-            if not losses.requires_grad:
-                raise ValueError("model: expected a loss that depends on a trainable parameter")
-            with torch.autocast(self.loss.device.type, enabled=False):
-                (losses.sum() if only is None else losses[only]).backward()
-        return Outcome(losses.detach(), collector.finish(), collector)
+            yield self.loss(batch, arguments, self.head)
+
+    def _backward(self, total: Tensor) -> None:
+        if not total.requires_grad:
+            raise ValueError("model: expected a loss that depends on a trainable parameter")
+        with torch.autocast(self.loss.device.type, enabled=False):
+            total.backward()
 
 
 def ladder(loss: Loss) -> Iterator[Route]:
@@ -76,5 +110,6 @@ def ladder(loss: Loss) -> Iterator[Route]:
     head = find_head(model) if loss.causal else None
     if loss.causal and attention.can_pack(model):
         yield Route("packed", loss, Taps(model, shortcuts=True), head)
-    yield Route("padded", loss, Taps(model, shortcuts=True), head)
+    if not getattr(loss.loss_fn, "unbatched", False):
+        yield Route("padded", loss, Taps(model, shortcuts=True), head)
     yield Route("single", loss, Taps(model, shortcuts=False))

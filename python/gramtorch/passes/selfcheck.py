@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gramtorch.batches import kind_of
 from gramtorch.documents import Document
 from gramtorch.gradients import Gradients, Products, Schema, formed
 from gramtorch.passes.losses import HeadError, Loss, LossShapeError
@@ -71,7 +70,7 @@ def choose_route(loss: Loss, params: dict[str, Tensor], docs: Sequence[Document]
 class _Probe:
     def __init__(self, loss: Loss, params: dict[str, Tensor], docs: Sequence[Document]) -> None:
         self._loss, self._params = loss, params
-        self._docs = _short_texts(docs) if loss.causal else _small_documents(docs)
+        self._docs = probe_documents(loss, docs)
         self._mean_length = sum(doc.length for doc in docs) / len(docs)
         self._plain = Schema(params)
         self._truth = self._autograd()
@@ -162,19 +161,23 @@ class _Probe:
             return self._gap(self._autograd(), 0)
 
 
+def probe_documents(loss: Loss, docs: Sequence[Document]) -> list[Document]:
+    return _short_texts(docs) if loss.causal else _small_documents(docs)
+
+
 def _short_texts(docs: Sequence[Document]) -> list[Document]:
     """Three texts of different lengths from the user's tokens, with every token labelled."""
     doc = max(docs, key=lambda doc: doc.length)
     ids = doc.fields["input_ids"]
     texts = ids[-3:], ids[: min(_PROBE_TOKENS, max(len(ids) - 1, 2))], ids[-_PROBE_TOKENS - 2 :]
-    return [replace(doc, fields={"input_ids": text, "labels": text}) for text in texts]
+    return [Document(doc.source, doc.index, {"input_ids": text, "labels": text}) for text in texts]
 
 
 def _small_documents(docs: Sequence[Document]) -> list[Document]:
     """The smallest document, second among others that make each of its fields padded if any can."""
-    ordered = sorted(docs, key=lambda doc: sum(value.numel() for value in doc.fields.values()))
-    probe, kind = ordered[0], kind_of(ordered[0])
-    others = [doc for doc in ordered[1:] if kind_of(doc) == kind]
+    ordered = sorted(docs, key=lambda doc: doc.size)
+    probe = ordered[0]
+    others = [doc for doc in ordered[1:] if doc.kind == probe.kind]
     longer = (
         next((doc for doc in others if doc.fields[key].numel() > value.numel()), None)
         for key, value in probe.fields.items()

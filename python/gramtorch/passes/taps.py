@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gramtorch.anatomy import loaded_class
-from gramtorch.passes.collector import Collector
+from gramtorch.passes.collector import Collector, Receiver
 from gramtorch.passes.linear import LinearTap, is_plain_linear
 from gramtorch.passes.lora import LoraTap, is_plain_lora
 from gramtorch.passes.split import SplitTap
@@ -29,8 +29,15 @@ class Taps:
         self._model, self._shortcuts, self._split = model, shortcuts, set(split)
         self._taps = {tap.module: tap for tap in self._choose(model, inside=False)}
 
-    def forwards(self, collector: Collector) -> dict[nn.Module, Callable[..., Any]]:
-        return {module: partial(tap, collector) for module, tap in self._taps.items()}
+    def forwards(self, receiver: Receiver) -> dict[nn.Module, Callable[..., Any]]:
+        """The general tap is left out unless gradients are wanted by document."""
+        by_document = isinstance(receiver, Collector)
+        taps: dict[nn.Module, Any] = self._taps
+        return {
+            m: partial(t, receiver)
+            for m, t in taps.items()
+            if by_document or isinstance(t, LinearTap)
+        }
 
     def linear_weights(self) -> set[Tensor]:
         """The weights that only linear taps see: their gradients are sums of outer products."""

@@ -11,11 +11,13 @@ from gramtorch import anatomy
 from gramtorch.gradients import Gradients
 from gramtorch.passes.engine import Engine
 from gramtorch.preconditioners import optimizers
-from gramtorch.preconditioners.adam import Sample, adam
+from gramtorch.preconditioners.adam import adam
 from gramtorch.preconditioners.ekfac import ekfac
 from gramtorch.preconditioners.frozen import Preconditioner, Root
 from gramtorch.preconditioners.muon import muon
 from gramtorch.preconditioners.riemannion import riemannion
+from gramtorch.preconditioners.sample import Sample
+from gramtorch.storage.folder import Folder
 
 Precond = str | os.PathLike[str] | Preconditioner | torch.optim.Optimizer
 
@@ -53,6 +55,12 @@ def resolve(model: nn.Module, precond: Precond) -> Preconditioner | str:
     return found
 
 
-def fit(engine: Engine, kind: str, held: Gradients | None = None) -> Preconditioner:
-    """Estimate from the engine's documents, whose gradients may be `held` already."""
-    return Preconditioner(kind, ESTIMATORS[kind](Sample(engine, held)))
+def fit(
+    engine: Engine, kind: str, held: list[Gradients] | None = None, folder: Folder | None = None
+) -> Preconditioner:
+    """Estimate from the engine's documents. The last two arguments are those of `Sample`."""
+    sample = Sample(engine, held, folder)
+    tensors = sample.fixed(
+        "preconditioner", lambda: Preconditioner(kind, ESTIMATORS[kind](sample)).tensors()
+    )
+    return Preconditioner.of(kind, [block.name for block in engine.schema], tensors)

@@ -1,39 +1,12 @@
-"""Adam's diagonal, 1 / (√v + ε), and the means over documents that all estimates are made of."""
-
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+"""Adam's diagonal, 1 / (√v + ε)."""
 
 from torch import Tensor
 
-from gramtorch.gradients import Block, Factors, Gradients, formed
-from gramtorch.passes.engine import Engine
+from gramtorch.gradients import Factors, formed
 from gramtorch.preconditioners.frozen import Root
+from gramtorch.preconditioners.sample import Sample
 
 EPS = 1e-8
-
-#: A sum over a few documents' gradients of one block.
-Statistic = Callable[[Tensor | Factors], Tensor]
-
-
-@dataclass
-class Sample:
-    """The documents that a preconditioner is estimated from."""
-
-    engine: Engine
-    held: Gradients | None
-
-    def means(self, statistics: Mapping[Block, Statistic]) -> dict[Block, Tensor]:
-        """Each block's statistic, averaged. It takes a pass unless the gradients are held."""
-        if not statistics:
-            return {}
-        engine, sums = self.engine, dict[Block, Tensor]()
-        batches: Iterable[Gradients] = [self.held] if self.held else engine.stream(engine.docs)
-        for gradients in batches:
-            for block, statistic in statistics.items():
-                for chunk in gradients.chunks(block):
-                    term = statistic(chunk)
-                    sums[block] = sums[block].add_(term) if block in sums else term
-        return {block: total.div_(len(engine.docs)) for block, total in sums.items()}
 
 
 def squares(held: Tensor | Factors) -> Tensor:

@@ -9,30 +9,31 @@ from torch import Tensor, nn
 
 import gramkernels
 from gramtorch import anatomy
-from gramtorch.gradients import Block, Factors
-from gramtorch.passes.engine import Engine
-from gramtorch.preconditioners.adam import Sample, squares
+from gramtorch.gradients import Block, Factors, Gradients
+from gramtorch.preconditioners.adam import squares
 from gramtorch.preconditioners.frozen import Root
+from gramtorch.preconditioners.sample import Sample, Sums, add_term
 
 DAMPING = 0.1
 WIDEST = 20_000  # An eigendecomposition of this size takes 10 GB.
 
 
 def ekfac(sample: Sample) -> dict[str, Root]:
-    engine = sample.engine
-    frames = dict.fromkeys(engine.schema, Root())
-    covariances = _covariances(engine)
-    while covariances:
-        block, sides = covariances.popitem()
-        frames[block] = Root(None, *(_eigenvectors(side) for side in sides))
+    sides = sample.fixed("eigenvectors", lambda: _eigenvectors(_covariances(sample)))
+    frames = {
+        block: Root(None, sides.get(f"{block.name}/0"), sides.get(f"{block.name}/1"))
+        for block in sample.engine.schema
+    }
     means = sample.means({block: partial(_rotated_squares, root) for block, root in frames.items()})
     return {
         block.name: frames[block]._replace(diag=_inverse(mean)) for block, mean in means.items()
     }
 
 
-def _eigenvectors(covariance: Tensor) -> Tensor:
-    return torch.linalg.eigh(covariance.double())[1].to(covariance.dtype)
+def _eigenvectors(covariances: Sums) -> Sums:
+    for name, covariance in covariances.items():
+        covariances[name] = torch.linalg.eigh(covariance.double())[1].to(covariance.dtype)
+    return covariances
 
 
 def _rotated_squares(root: Root, held: Tensor | Factors) -> Tensor:
@@ -44,15 +45,25 @@ def _inverse(mean_square: Tensor) -> Tensor:
     return torch.where(damped > torch.finfo(damped.dtype).tiny, 1 / damped, 0)
 
 
-def _covariances(engine: Engine) -> dict[Block, list[Tensor]]:
+def _covariances(sample: Sample) -> Sums:
     """For each linear layer's weight, the sums over tokens on its row side and its column side."""
-    sums: dict[Block, list[Tensor]] = {}
+    engine = sample.engine
     embeddings, dtype = anatomy.embedding_weights(engine.model), engine.schema.dtype
+    # A batch that fails runs again, so its signals count only once it has succeeded.
+    seen: list[tuple[str, Tensor]] = []
+    kept: list[tuple[str, Tensor]] = []
 
     def add(block: Block, *signals: Tensor) -> None:
-        terms = [gramkernels.gram(s.reshape(-1, s.shape[-1]).T.to(dtype)) for s in signals]
-        before = sums.get(block)
-        sums[block] = [a.add_(b) for a, b in zip(before, terms, strict=True)] if before else terms
+        seen.extend((f"{block.name}/{side}", signal) for side, signal in enumerate(signals))
+
+    def settle(succeeded: bool) -> None:
+        kept.extend(seen if succeeded else ())
+        seen.clear()
+
+    def commit(sums: Sums, gradients: Gradients) -> None:
+        while kept:
+            name, signal = kept.pop()
+            add_term(sums, name, gramkernels.gram(signal.reshape(-1, signal.shape[-1]).T.to(dtype)))
 
     def watch(block: Block, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if not output.requires_grad:
@@ -75,6 +86,4 @@ def _covariances(engine: Engine) -> dict[Block, list[Tensor]]:
                     f"shape {block.shape}. Freeze that parameter, or choose another preconditioner."
                 )
             stack.enter_context(module.register_forward_hook(partial(watch, block)))
-        for _ in engine.stream(engine.docs, engine.unpadded_route()):
-            pass
-    return sums
+        return sample.sweep("covariances", commit, route=engine.unpadded_route(), settle=settle)

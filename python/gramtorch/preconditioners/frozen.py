@@ -1,7 +1,7 @@
 """A fixed preconditioner: its form, its action on gradients, and its file."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -73,26 +73,30 @@ class Preconditioner:
     def __repr__(self) -> str:
         return f"Preconditioner({self.kind!r}, {len(self.roots)} parameters)"
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file, replacing any at `path` only once it is whole."""
-        tensors = {
+    def tensors(self) -> dict[str, Tensor]:
+        return {
             f"{name}/{part}": tensor
             for name, root in self.roots.items()
             for part, tensor in root._asdict().items()
             if tensor is not None
         }
-        _FORMAT.write(path, tensors, {"kind": self.kind, "parameters": list(self.roots)})
+
+    @classmethod
+    def of(cls, kind: str, names: Iterable[str], tensors: Mapping[str, Tensor]) -> "Preconditioner":
+        """The inverse of `tensors`."""
+        roots = {name: Root(*(tensors.get(f"{name}/{p}") for p in Root._fields)) for name in names}
+        return cls(kind, roots)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file, replacing any at `path` only once it is whole."""
+        _FORMAT.write(path, self.tensors(), {"kind": self.kind, "parameters": list(self.roots)})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Preconditioner":
         tensors, facts = _FORMAT.read(path)
         if not facts:
             raise ValueError(f"{path}: expected a saved preconditioner, got other tensors")
-        roots = {
-            name: Root(*(tensors.get(f"{name}/{part}") for part in Root._fields))
-            for name in facts["parameters"]
-        }
-        return cls(facts["kind"], roots)
+        return cls.of(facts["kind"], facts["parameters"], tensors)
 
     def check(self, params: Mapping[str, Tensor]) -> None:
         """Refuse a model with other trainable parameters than this was made for."""
@@ -123,6 +127,9 @@ class Bound:
         #: These are left to the Gram kernels.
         self.diagonals = {b: r.diag for b, r in self._roots.items() if r.diag is not None}
 
+    def of(self, block: Block) -> Root:
+        return self._roots.get(block, Root())
+
     def transform(self, gradients: Gradients) -> None:
         """Apply T in place."""
         for block, root in self._roots.items():
@@ -136,7 +143,7 @@ class Bound:
 
     def precondition(self, block: Block, gradient: Tensor) -> Tensor:
         """P g for gradients (documents, rows, cols)."""
-        diag, left, right, without = root = self._roots.get(block, Root())
+        diag, left, right, without = root = self.of(block)
         gradient = root.transform(gradient)
         if diag is not None:
             gradient = gradient * diag

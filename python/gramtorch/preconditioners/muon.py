@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from gramtorch import anatomy
 from gramtorch.gradients import Block, Factors, formed
-from gramtorch.preconditioners.adam import Sample, Statistic, diagonal, squares
+from gramtorch.preconditioners.adam import diagonal, squares
 from gramtorch.preconditioners.frozen import Root
+from gramtorch.preconditioners.sample import Sample, Statistic
 
 
 def muon(sample: Sample) -> dict[str, Root]:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from gramtorch import anatomy
-from gramtorch.preconditioners.adam import Sample, diagonal, squares
+from gramtorch.preconditioners.adam import diagonal, squares
 from gramtorch.preconditioners.frozen import Root
+from gramtorch.preconditioners.sample import Sample
 
 
 def riemannion(sample: Sample) -> dict[str, Root]:

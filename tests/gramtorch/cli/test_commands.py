@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 import subprocess
@@ -10,8 +11,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
+import gramtorch
 from gramtorch.cli import app, models
-from gramtorch.cli.gramfile import GramFile
+from gramtorch.gramfile import GramFile
 from tests.support.layers import error
 from tests.support.models import base_model, loop_gram, with_lora
 
@@ -128,3 +130,93 @@ def test_demo():
 def test_help_does_not_import_torch():
     code = "import sys, gramtorch.cli; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def named_documents(count=8):
+    rows = [{"id": f"=doc {i}", "text": f"{TEXTS[i % 3]} Number {i}."} for i in range(count)]
+    Path("named.json").write_text(json.dumps(rows))
+    return rows
+
+
+def test_results_come_as_tables_under_the_users_ids():
+    rows = named_documents(4)
+    for out in "g", "g.json", "g.csv":
+        assert "Plan: hold all" in run("gram", "base", "named.json", "--out", out)
+    gram, ids = load_file("g")["gram"], [row["id"] for row in rows]
+    assert json.loads(Path("g.json").read_text()) == {
+        "rows": ids,
+        "columns": ids,
+        "gram": gram.tolist(),
+    }
+    header, *lines = csv.reader(Path("g.csv").read_text("utf-8-sig").splitlines())
+    assert header == ["id", *(f"'{name}" for name in ids)]
+    assert [list(map(float, line[1:])) for line in lines] == gram.tolist()
+
+    run("ridge", "g", "--ids", "=doc 2, =doc 0", "--out", "scores.json")
+    found = json.loads(Path("scores.json").read_text())
+    assert [(own["id"], own["in_subset"]) for own in found] == list(
+        zip(ids, [1, 0, 1, 0], strict=True)
+    )
+    assert [own["score"] for own in found] == gramtorch.RidgePath()(gram, [[2, 0]])[0].tolist()
+    assert "--overwrite" in run("ridge", "g", "--subset", 0, "--out", "scores.json", code=1)
+    assert "with the id 'x', got 0" in run("ridge", "g", "--ids", "x", code=1)
+
+    run(
+        "gram",
+        "base",
+        "named.json",
+        "--queries",
+        "named.json",
+        "--top",
+        1,
+        "--cosine",
+        "--out",
+        "t.json",
+    )
+    assert [(own["query"], own["id"]) for own in json.loads(Path("t.json").read_text())] == [
+        (name, name) for name in ids
+    ]
+
+
+def test_predict_gives_nats(tokenizer):
+    docs = [tokenizer(row["text"]) for row in named_documents(4)]
+    output = run(
+        "predict", "base", "named.json", "--subset", "0-1", "--lr", 1e-3, "--out", "p.json"
+    )
+    assert "Method: replay" in output
+    found = torch.tensor([own["change"] for own in json.loads(Path("p.json").read_text())])
+    model = models.load(models.Choice("base"))[0]
+    truth = gramtorch.retrain(model, docs, [[0, 1]], optimizer="adam", lr=1e-3, steps=16)
+    assert error(found, truth[0]) < 0.1
+
+
+def test_validate():
+    named_documents()
+    options = "--optimizer", "sgd", "--lr", 1e-3, "--steps", 2, "--runs", 4, "--store", "runs"
+    assert "LDS by steps" in run("validate", "base", "named.json", *options)
+    folder = Path("gramkernels-validation")
+    assert {file.name for file in folder.iterdir()} == {
+        "lds.csv",
+        "lds.json",
+        "lambda.png",
+        "steps.png",
+    }
+    rows = json.loads((folder / "lds.json").read_text())
+    assert all(row["lds"] > 0.9 for row in rows if row["predictor"] == "predict")
+    assert len(gramtorch.Runs.load("runs").subsets) == 4
+    assert "at least 4 documents" in run("validate", "base", "docs.jsonl", code=1)
+
+
+def test_torchrun_shares_the_command():
+    named_documents()
+    run("gram", "base", "named.json", "--out", "alone")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = ["-m", "gramtorch", "gram", "base", "named.json", "--out", "g", "--store", "store"]
+    output = subprocess.check_output([*torchrun, "--local-addr=127.0.0.1", *command], text=True)
+    assert output.count("Saved a 8 × 8 Gram") == 1
+    assert len(list(Path("store").glob("features-*"))) == 2
+    assert error(load_file("g")["gram"], load_file("alone")["gram"]) < 2e-6
+
+
+def test_info():
+    assert re.search(r"cpu \(C\+\+\): live, with \w+ .* is \de-0[78] from float64", run("info"))

@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -60,3 +61,27 @@ def test_bad_files(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name}.*{re.escape(message)}"):
         records.read(tmp_path / name)
+
+
+def test_data_sets(tmp_path, monkeypatch):
+    import datasets
+
+    parts = {
+        name: datasets.Dataset.from_dict({"Text": [name], "n": [1]}) for name in ("train", "test")
+    }
+    datasets.DatasetDict(parts).save_to_disk(tmp_path / "saved [2]")
+    (tmp_path / "my set [1]").mkdir()
+    for name, part in parts.items():
+        part.to_parquet(tmp_path / "my set [1]" / f"{name}.parquet")
+    for name in "saved [2]", "my set [1]":
+        assert [own.text for own in records.read(tmp_path / name)] == ["train"]
+        assert [own.text for own in records.read(tmp_path / f"{name}@test")] == ["test"]
+        with pytest.raises(ValueError, match=r"\['train', 'test'\]"):
+            records.read(tmp_path / f"{name}@dev")
+
+    calls = []
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *a, **k: calls.append((a, k)) or parts["test"]
+    )
+    assert records.read(Path("owner/name:en@test[:5]"))[0].place == "owner/name:en@test[:5], row 1"
+    assert calls == [(("owner/name", "en"), {"split": "test[:5]"})]

@@ -7,19 +7,16 @@ from torch import Tensor
 
 from gramtorch import tensorfile
 
-_FORMAT = tensorfile.Format("gramkernels.gram", 1)
+FORMAT = tensorfile.Format("gramkernels.gram", 1)
 
 
 class GramFile(NamedTuple):
     gram: Tensor
     facts: dict[str, Any]
 
-    def save(self, path: Path) -> None:
-        _FORMAT.write(path, {"gram": self.gram}, self.facts)
-
     @classmethod
     def load(cls, path: Path) -> "GramFile":
-        tensors, facts = _FORMAT.read(path)
+        tensors, facts = FORMAT.read(path)
         if "gram" not in tensors or tensors["gram"].ndim != 2:
             raise ValueError(f"{path}: expected a matrix named 'gram', got {list(tensors)!r:.80}")
         return cls(tensors["gram"], facts)

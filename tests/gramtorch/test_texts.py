@@ -1,8 +1,7 @@
 import pytest
 import transformers
 
-from gramtorch.cli.encoding import encode
-from gramtorch.cli.records import Record
+from gramtorch.texts import encode
 
 TURNS = [
     {"role": role, "content": text}
@@ -16,7 +15,7 @@ def tokenizer():
 
 
 def labelled(tokenizer, **fields):
-    labels = encode(tokenizer, Record("here", None, fields))["labels"]
+    labels = encode(tokenizer, fields)["labels"]
     return tokenizer.decode([label for label in labels if label != -100])
 
 
@@ -29,7 +28,7 @@ def test_the_loss_is_on_completions_and_assistants(tokenizer):
 def test_a_template_is_not_given_a_second_bos(tokenizer):
     tokenizer.add_bos_token = True
     assert tokenizer("Hi")["input_ids"][0] == tokenizer.bos_token_id
-    ids = encode(tokenizer, Record("here", None, {"messages": TURNS}))["input_ids"]
+    ids = encode(tokenizer, {"messages": TURNS})["input_ids"]
     assert tokenizer.decode(ids) == tokenizer.apply_chat_template(TURNS, tokenize=False)
 
 
@@ -39,5 +38,5 @@ def test_a_template_is_not_given_a_second_bos(tokenizer):
 )
 def test_unusable_templates(tokenizer, template, message):
     tokenizer.chat_template = template
-    with pytest.raises(ValueError, match=f"here: .*{message}"):
+    with pytest.raises(ValueError, match=message):
         labelled(tokenizer, messages=TURNS)

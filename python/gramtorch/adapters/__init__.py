@@ -1,0 +1,35 @@
+"""These kernels under other attribution libraries. Each module imports its own library."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import gramkernels
+from gramtorch.passes.collector import Receiver
+from gramtorch.passes.linear import LinearTap, is_plain_linear
+from gramtorch.passes.patching import forwards
+
+
+def outer_products(x: Tensor, dy: Tensor) -> Tensor:
+    """Each example's dyᵀ x from (examples, ..., width) signals, flattened."""
+    dtype = torch.promote_types(x.dtype, dy.dtype)
+    x, dy = (side.to(dtype).reshape(len(side), -1, side.shape[-1]) for side in (x, dy))
+    return gramkernels.linear_features(x, dy)
+
+
+def products(rows: Tensor, cols: Tensor) -> Tensor:
+    """rows @ cols.T over all but the first dimension, in float32 at least."""
+    dtype = torch.promote_types(rows.dtype, cols.dtype)
+    return gramkernels.gram(rows.flatten(1).to(dtype), cols.flatten(1).to(dtype))
+
+
+def fast_frozen_layers(model: nn.Module) -> Any:
+    """A context in which frozen linear layers take the faster of torch's CPU matmuls.
+
+    Hooks still run. Second derivatives and torch.func do not work inside it.
+    """
+    frozen = (m for m in model.modules() if is_plain_linear(m) and m.weight.is_cpu)
+    taps = [tap for tap in map(LinearTap, frozen) if not tap.params]
+    return forwards({tap.module: partial(tap, Receiver()) for tap in taps})

@@ -1,0 +1,92 @@
+"""How firmly a chat model chooses, what it has learned, and a Trainer callback for both."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import TrainerCallback
+
+from gramtorch import anatomy, batches, documents
+from gramtorch.anchoring.prompts import PAIRS
+from gramtorch.anchoring.stream import base_of
+from gramtorch.batches import Batch
+from gramtorch.passes.losses import Loss
+from gramtorch.passes.patching import evaluating
+from gramtorch.texts import encode, require_template
+
+#: A prompt, the right answer, and one or more wrong ones.
+Question = Sequence[str]
+Pairs = Sequence[tuple[str, str]]
+
+_CHOICE = "Which do you prefer?\nA. {}\nB. {}\nAnswer with A or B."
+
+
+def decisiveness(model: nn.Module, tokenizer: Any, pairs: Pairs = PAIRS) -> float:
+    """The mean of |2p - 1|, with p the chance of picking a pair's first item.
+
+    p is averaged over both orders of the options, so a model that always says "A" scores 0.
+    """
+    prompts = [_CHOICE.format(*order) for x, y in pairs for order in ((x, y), (y, x))]
+    scores = _log_likelihoods(model, tokenizer, [(p, letter) for p in prompts for letter in "AB"])
+    picks_a = scores.view(-1, 2, 2).softmax(2)[:, :, 0]
+    return float((picks_a[:, 0] - picks_a[:, 1]).abs().mean())
+
+
+def accuracy(model: nn.Module, tokenizer: Any, questions: Sequence[Question]) -> float:
+    """The share of questions whose right answer is the likeliest reply, among those given."""
+    if any(isinstance(question, str) or len(question) < 3 for question in questions):
+        raise ValueError("questions: expected (prompt, right, wrong, ...) for each, got fewer")
+    replies = [(prompt, answer) for prompt, *answers in questions for answer in answers]
+    scores = _log_likelihoods(model, tokenizer, replies).split([len(q) - 1 for q in questions])
+    return sum(bool(own[0] > own[1:].max()) for own in scores) / len(questions)
+
+
+def retention(tuned: float, base: float) -> float:
+    """min(1, tuned / base) of two decisivenesses. A model that had none has lost none."""
+    return min(1.0, tuned / base) if base else 1.0
+
+
+class RetentionCallback(TrainerCallback):  # type: ignore[misc]
+    """Adds `eval_accuracy`, `eval_decisiveness`, `eval_retention` and `eval_score` to the metrics.
+
+    The score is accuracy times retention. Set `metric_for_best_model="score"`, and list this before
+    an `EarlyStoppingCallback`. The base is `model` now, with its adapters off.
+    """
+
+    def __init__(
+        self, model: nn.Module, tokenizer: Any, questions: Sequence[Question], pairs: Pairs = PAIRS
+    ) -> None:
+        self._tokenizer, self._questions, self._pairs = tokenizer, questions, pairs
+        with base_of(anatomy.unwrap(model)):
+            self.base = decisiveness(model, tokenizer, pairs)
+
+    def measure(self, model: nn.Module) -> dict[str, float]:
+        right = accuracy(model, self._tokenizer, self._questions)
+        firm = decisiveness(model, self._tokenizer, self._pairs)
+        kept = retention(firm, self.base)
+        return {"accuracy": right, "decisiveness": firm, "retention": kept, "score": right * kept}
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        found = {f"eval_{name}": value for name, value in self.measure(given["model"]).items()}
+        given["metrics"].update(found)
+        state.log_history[-1].update(found)
+
+
+def _log_likelihoods(
+    model: nn.Module, tokenizer: Any, replies: Sequence[tuple[str, str]]
+) -> Tensor:
+    """Of each reply to its prompt, without the tokens that close the assistant's turn."""
+    require_template(tokenizer)
+    examples = []
+    for prompt, reply in replies:
+        chat = [{"role": "user", "content": prompt}]
+        asked = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        examples.append(encode(tokenizer, {"prompt": asked, "completion": reply}, special=False))
+    loss = Loss(anatomy.unwrap(model), "sum", None)
+    docs = documents.read("questions", examples, loss.limits, causal=True, truncate=False)
+    scores = torch.empty(len(docs))
+    with evaluating(model), torch.no_grad():
+        for own in batches.group(docs, tokens=1024, most=len(docs), packed=False, regime=bool):
+            scores[[doc.index for doc in own]] = -loss(Batch(own, packed=False), {}).float().cpu()
+    return scores

@@ -1,0 +1,33 @@
+"""Arguments and options that several commands have."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+MODEL_HELP = "A hub name or a folder: a base model, which gets a fresh adapter, or a PEFT adapter."
+DOCS_HELP = "JSON Lines, JSON, CSV, Parquet, text, or a data set: a folder or NAME:CONFIG@SPLIT."
+
+Model = Annotated[str, Argument(help=MODEL_HELP)]
+Docs = Annotated[Path, Argument(help=DOCS_HELP)]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output file.")]
+Reduction = Annotated[Literal["mean", "sum"], Option(help="Over the tokens.")]
+Truncate = Annotated[bool, Option("--truncate", help="Cut documents to the model's context.")]
+Rank = Annotated[int, Option(min=1, help="The rank of a fresh adapter.")]
+Seed = Annotated[int, Option(help="Of a fresh adapter, and of all else that is random.")]
+Dtype = Annotated[Literal["float32", "bfloat16"], Option(help="Of the base model.")]
+Device = Annotated[str | None, Option(show_default="a GPU if there is one")]
+Memory = Annotated[
+    str | None, Option(help="A budget such as 4GiB.", show_default="70% of what is free")
+]
+Store = Annotated[Path | None, Option(help="A folder that makes the job resumable.")]
+Subset = Annotated[str | None, Option(help="The documents to train on, from 0: 0,3,5 or 10-19.")]
+Ids = Annotated[str | None, Option(help="Or their ids, with commas between.")]
+Top = Annotated[int, Option(min=1, help="How many gainers and losers to list.")]
+Table = Annotated[Path | None, Option("--out", help="Save every document's result (JSON or CSV).")]
+Optimizer = Annotated[Literal["sgd", "adam", "muon", "riemannion"], Option(help="Of the run.")]
+Rate = Annotated[float, Option("--lr", min=0, help="The run's learning rate.")]
+Steps = Annotated[int, Option(min=1, help="Full-batch steps on the subset.")]
+Budget = Annotated[
+    float, Option(min=0, max=1, help="The share of those steps that a replay may take.")
+]

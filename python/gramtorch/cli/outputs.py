@@ -1,0 +1,79 @@
+"""Files that the commands write. Their names are checked before the work, not after it."""
+
+import csv
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+TABLES = (".json", ".csv")
+
+
+def check(path: Path | None, overwrite: bool, *, table: bool = False) -> None:
+    if path is None:
+        return
+    if path.is_dir():
+        raise ValueError(f"{path}: expected a file name, got a folder")
+    if path.exists() and not overwrite:
+        raise ValueError(f"{path} exists. Choose another name, or pass --overwrite.")
+    if not path.parent.is_dir():
+        raise ValueError(f"{path}: the folder {path.parent} does not exist")
+    if not os.access(path.parent, os.W_OK):
+        raise ValueError(f"{path}: the folder {path.parent} cannot be written to")
+    if table and not is_table(path):
+        raise ValueError(f"{path}: expected a name that ends in .json or .csv")
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLES
+
+
+def new_folder(chosen: Path | None, default: str) -> Path:
+    """An empty or absent folder. It is not made yet."""
+    if chosen is None:
+        free = (f"{default}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+        return next(folder for folder in map(Path, free) if not folder.exists())
+    if chosen.exists() and any(chosen.iterdir()):
+        raise ValueError(f"{chosen} is not empty. Choose a new folder.")
+    return chosen
+
+
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """CSV under a header, or a JSON array with an object a row."""
+    from gramtorch.tensorfile import drafted
+
+    with drafted(path) as draft:
+        if path.suffix.lower() == ".json":
+            draft.write_text(
+                json.dumps([dict(zip(columns, r, strict=True)) for r in rows], indent=1)
+            )
+            return
+        # The byte-order mark is how a spreadsheet knows UTF-8.
+        with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+            csv.writer(file).writerows(map(_inert, row) for row in itertools.chain([columns], rows))
+
+
+def write_matrix(path: Path, rows: Sequence[str], cols: Sequence[str], values: list[Any]) -> None:
+    from gramtorch.tensorfile import drafted
+
+    if path.suffix.lower() == ".csv":
+        write_table(
+            path, ["id", *cols], ([name, *own] for name, own in zip(rows, values, strict=True))
+        )
+        return
+    with drafted(path) as draft:
+        draft.write_text(json.dumps({"rows": rows, "columns": cols, "gram": values}))
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that looks like a formula."""
+    if (
+        isinstance(cell, str)
+        and re.match(r"\s*[=+\-@]|[\t\r]", cell)
+        and not re.fullmatch(r"-\d+", cell)
+    ):
+        return f"'{cell}"
+    return cell

@@ -1,0 +1,1 @@
+"""The effective ridge of a linear head: its moving averages, and the controller."""

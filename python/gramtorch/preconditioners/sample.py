@@ -1,0 +1,109 @@
+"""Sums over the documents that a preconditioner is estimated from, across ranks and restarts."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gramtorch.gradients import Block, Factors, Gradients
+from gramtorch.passes.engine import Engine
+from gramtorch.storage.folder import Folder
+
+#: A sum over a few documents' gradients of one block.
+Statistic = Callable[[Tensor | Factors], Tensor]
+Sums = dict[str, Tensor]
+
+_DONE = "/documents"
+# Sums are saved after every batch, unless that would take more than this share of the time.
+_SAVING_SHARE = 0.2
+
+
+@dataclass
+class Sample:
+    """`held` has this rank's gradients if they are in memory. `folder` keeps unfinished sums."""
+
+    engine: Engine
+    held: list[Gradients] | None = None
+    folder: Folder | None = None
+
+    def means(self, statistics: Mapping[Block, Statistic]) -> dict[Block, Tensor]:
+        """Each block's statistic, averaged. It takes a pass unless the gradients are held."""
+        if not statistics:
+            return {}
+
+        def add(sums: Sums, gradients: Gradients) -> None:
+            for block, statistic in statistics.items():
+                for chunk in gradients.chunks(block):
+                    add_term(sums, block.name, statistic(chunk))
+
+        if self.held is None:
+            sums = self.sweep("means", add)
+        else:
+            sums = {}
+            for gradients in self.held:
+                add(sums, gradients)
+            self.engine.team.add_up(sums, self.engine.schema.like.device)
+        return {block: sums[block.name].div_(len(self.engine.docs)) for block in statistics}
+
+    def sweep(self, stage: str, add: Callable[[Sums, Gradients], None], **how: Any) -> Sums:
+        """One pass, which calls `add` after each batch. `how` is for `Engine.stream`."""
+        engine, team, folder = self.engine, self.engine.team, self.folder
+        device, name = engine.schema.like.device, f"sums-{stage}-{team.rank}"
+        # Each rank goes on with its own file. Those of ranks that are gone are dealt out.
+        names = team.first(lambda: folder.names(f"sums-{stage}-")) if folder else []
+        found = {
+            n: {key: t.to(device, copy=True) for key, t in folder.get(n)[0].items()}
+            for n in names
+            if folder and int(n.rpartition("-")[2]) % team.size == team.rank
+        }
+        indices = {n: own.pop(_DONE).tolist() for n, own in found.items()}
+        done = {i for part in team.each(lambda: indices) for own in part.values() for i in own}
+        sums, mine = found.pop(name, {}), indices.get(name, [])
+
+        due, saved = 0.0, len(mine)
+
+        def save() -> None:
+            nonlocal saved
+            if folder and len(mine) > saved:
+                folder.put(name, sums | {_DONE: torch.tensor(mine)}, {})
+                saved = len(mine)
+
+        def take(gradients: Gradients) -> None:
+            nonlocal due
+            add(sums, gradients)
+            mine.extend(doc.index for doc in gradients.docs)
+            if (start := time.monotonic()) >= due:
+                save()
+                due = start + (time.monotonic() - start) / _SAVING_SHARE
+
+        left = team.share([doc for doc in engine.docs if doc.index not in done], lambda d: d.length)
+        team.for_each(engine.stream(left, **how), take)
+        team.each(save)
+        for others in found.values():
+            for key, term in others.items():
+                add_term(sums, key, term)
+        team.add_up(sums, device)
+        return sums
+
+    def fixed(self, name: str, make: Callable[[], Sums]) -> Sums:
+        """What rank 0 makes, once for all ranks and restarts: eigenvectors' signs are arbitrary."""
+        team, folder, device = self.engine.team, self.folder, self.engine.schema.like.device
+        if folder and team.first(folder.file(name).exists):
+            return {key: t.to(device, copy=True) for key, t in folder.get(name)[0].items()}
+        tensors = make()
+        if team.rank:
+            tensors = {}
+        if folder:
+            team.first(lambda: folder.put(name, tensors, {}))
+            for spent in () if team.rank else folder.names("sums-"):
+                folder.file(spent).unlink()
+            team.each(lambda: None)
+        team.add_up(tensors, device)
+        return tensors
+
+
+def add_term(sums: Sums, name: str, term: Tensor) -> None:
+    sums[name] = sums[name].add_(term) if name in sums else term

@@ -1,0 +1,147 @@
+"""Loss changes from the gradients at the start alone: g_iᵀ Δ, with Δ the move that they imply."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import gramkernels
+from gramtorch import predictors
+from gramtorch.documents import Document
+from gramtorch.gradients import Factors, Gradients
+from gramtorch.preconditioners.frozen import Preconditioner
+from gramtorch.prediction.training import Trainee
+from gramtorch.scale import sinks, streaming
+from gramtorch.scale.features import Features
+
+_TRIAL_RATE = 1e-3
+
+
+class Linear(NamedTuple):
+    members: list[int]
+    gradient: Tensor  # of the subset's mean loss
+    move: Tensor
+    changes: Tensor  # (N,)
+
+
+def linearise(
+    trainee: Trainee, subsets: list[list[int]], losses: Tensor, spare: int
+) -> Iterator[Linear]:
+    """For each subset in turn. The caller may move the model, and hold `spare` vectors."""
+    engine, start = trainee.engine, trainee.start
+    # Each subset has a gradient and a move, and each of those a copy in the features' order.
+    engine.budget.reserve((spare + 6) * start.nbytes, "copies of the weights")
+    count = max(min(engine.budget.room // (8 * start.nbytes), len(subsets)), 1)
+    engine.budget.room -= 4 * (count - 1) * start.nbytes
+    fits = engine.budget.holds(engine.docs, beside=8 * len(engine.docs) ** 2)
+    held = engine.gather(engine.docs) if fits else None
+
+    def batches(docs: Sequence[Document]) -> Iterable[Gradients]:
+        trainee.move_to(start)
+        return [held] if held else engine.stream(docs)
+
+    for first in range(0, len(subsets), count):
+        group = subsets[first : first + count]
+        used = [engine.docs[i] for i in sorted({i for members in group for i in members})]
+        weights = [start.new_full((len(own),), 1 / len(own)) for own in group]
+        if trainee.recipe.optimizer == "sgd":
+            trainee.move_to(start)
+            weights += _flow_weights(trainee, group, used, held, losses)
+        mix = start.new_zeros(len(weights), len(engine.docs))
+        for row, own, shares in zip(mix, group * 2, weights, strict=False):
+            row.index_add_(0, torch.tensor(own, device=row.device), shares)
+        sums = start.new_zeros(len(mix), len(start))
+        for batch in batches(used):
+            _add_mixtures(sums, mix[:, [doc.index for doc in batch.docs]], batch)
+
+        gradients, moves = sums[: len(group)], sums[len(group) :]
+        if not len(moves):
+            moves = torch.empty_like(gradients)
+            for own, gradient, move in zip(group, gradients, moves, strict=True):
+                move.copy_(_saturated_move(trainee, gradient, _size(losses[own])))
+        changes = start.new_empty(len(group), len(engine.docs))
+        for batch in batches(engine.docs):
+            changes[:, [doc.index for doc in batch.docs]] = _slopes(moves, batch)
+        yield from map(Linear, group, gradients, moves, changes)
+
+
+def _size(losses: Tensor) -> Tensor:
+    return losses.abs().mean().clamp(min=1e-12)
+
+
+def _flow_weights(
+    trainee: Trainee,
+    group: list[list[int]],
+    used: list[Document],
+    held: Gradients | None,
+    losses: Tensor,
+) -> Iterator[Tensor]:
+    """How much of each member's gradient SGD adds to the weights, as in `predictors.flow`."""
+    docs = trainee.engine.docs if held else used
+    places = {doc.index: i for i, doc in enumerate(docs)}
+    features = Features(trainee.engine, Preconditioner("identity", {}))
+    tiles = (
+        streaming.in_memory(features, held, None)
+        if held
+        else streaming.streamed(features, [docs], None)
+    )
+    renumbered = (
+        tile._replace(rows=[places[i] for i in tile.rows], cols=[places[i] for i in tile.cols])
+        for tile in tiles
+    )
+    gram = sinks.table(sinks.Shape(len(docs), len(docs), [""], trainee.start), renumbered)[""]
+    for members in group:
+        rows = [places[i] for i in members]
+        time = trainee.recipe.lr * trainee.recipe.steps / len(members)
+        decay = gram[rows][:, rows].double() * time / _size(losses[members])
+        ones = decay.new_ones(len(rows))
+        yield -time * predictors.filtered(decay, ones, predictors.flow_filter).to(gram.dtype)
+
+
+def _saturated_move(trainee: Trainee, gradient: Tensor, loss: Tensor) -> Tensor:
+    """Under a fixed gradient these optimizers repeat their first step, until the loss is spent."""
+    trainee.move_to(trainee.start)
+    trainee.set_gradient(gradient)
+    # A tiny step would be lost in the rounding of the weights, and the move is linear in the rate.
+    for optimizer in trainee.optimizers():
+        optimizer.param_groups[0]["lr"] = _TRIAL_RATE
+        optimizer.step()
+    time = trainee.recipe.lr * trainee.recipe.steps
+    move = trainee.move(trainee.start, trainee.weights()) * (time / _TRIAL_RATE)
+    return move * predictors.flow_filter(-(gradient * move).sum() / loss)
+
+
+def _parts(vectors: Tensor, batch: Gradients) -> Iterator[tuple[Tensor, Tensor | Factors]]:
+    """Each parameter's share of (K, weights) vectors as (K, rows, cols), with its gradients."""
+    sizes = [block.param.numel() for block in batch.schema]
+    for block, part in zip(batch.schema, vectors.split(sizes, 1), strict=True):
+        yield part.unflatten(1, block.shape), batch.held(block)
+
+
+def _add_mixtures(sums: Tensor, mix: Tensor, batch: Gradients) -> None:
+    """sums += mix @ gradients."""
+    with torch.autocast(mix.device.type, enabled=False):
+        dense = mix @ batch.dense
+        for block, (part, held) in zip(batch.schema, _parts(sums, batch), strict=True):
+            if isinstance(held, Tensor):
+                part += block.view(dense)
+                continue
+            owners = torch.tensor(held.bounds).diff().to(mix.device)
+            for total, shares in zip(part, mix.repeat_interleave(owners, 1), strict=True):
+                rows = shares.nonzero()[:, 0]
+                left, right = held.left[rows] * shares[rows, None], held.right[rows].to(total)
+                total.addmm_(left.T, right)
+
+
+def _slopes(moves: Tensor, batch: Gradients) -> Tensor:
+    """moves @ gradients.T."""
+    dense, slopes = batch.schema.allocate(len(moves)), moves.new_zeros(len(moves), len(batch.docs))
+    for block, (part, held) in zip(batch.schema, _parts(moves, batch), strict=True):
+        if isinstance(held, Tensor):
+            block.view(dense).copy_(part)
+        else:
+            formed = (chunk.formed() for chunk in batch.chunks(block))  # type: ignore[union-attr]
+            flat = part.flatten(1)
+            slopes += torch.cat([gramkernels.gram(flat, g.flatten(1).to(flat)) for g in formed], 1)
+    return slopes + gramkernels.gram(dense, batch.dense)

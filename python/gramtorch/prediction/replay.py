@@ -1,0 +1,180 @@
+"""A shortened retraining: a few long strides, each from one gradient on the subset's own path.
+
+A stride of h steps at h times the rate is unstable along the sharp directions of the loss. Two
+things hold it, both read from the changes of the gradient between strides. The sharpest directions
+are stepped implicitly, and momentum is raised as far as the sharpness asks.
+
+The constants were chosen on a small model and subsets that no published figure uses.
+"""
+
+import itertools
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from gramtorch import anatomy
+from gramtorch.passes.collector import Receiver
+from gramtorch.prediction.training import Trainee
+
+_FIRST_STRIDE, _GROWTH = 0.58, 1.18  # The first strides are short: they set Adam's scale.
+_MOST_PARTS = 8
+_SECANTS = 2
+_SAFETY, _FORGETTING = 1.13, 0.8  # on the sharpness
+_IMPLICIT = 0.57  # the share of a stride at which the curvature acts
+_LOOK = 0.15  # Gradients are taken this far into a stride.
+
+#: How many vectors of the weights' size a replay holds.
+VECTORS = 20
+
+
+def strides(steps: int, count: int) -> list[float]:
+    """`count` lengths that add up to `steps`."""
+    shape = [_FIRST_STRIDE * _GROWTH ** min(k, 4) for k in range(count)]
+    return [1 + (steps - count) * share / sum(shape) for share in shape]
+
+
+def replay(
+    trainee: Trainee, members: Sequence[int], gradient: Tensor, count: int
+) -> Iterator[float]:
+    """Move the model to about where the run ends, from its first `gradient` and `count` more.
+
+    For each of those it yields the gradient's relative change, were it to go on to the run's end.
+    """
+    trainee.move_to(trainee.start)
+    name, steps = trainee.recipe.optimizer, trainee.recipe.steps
+    if name == "riemannion":
+        _replay_products(trainee, members, strides(steps, min(count, steps)))
+        return
+    stabilised, optimizers = _Stabilised(trainee), trainee.optimizers()
+    lengths, first = strides(steps, min(count + 1, steps)), gradient
+    for k, (length, following) in enumerate(itertools.pairwise([*lengths, 1])):
+        if k:
+            if not math.isfinite(trainee.backward(members)):
+                return
+            gradient = trainee.gradient()
+            yield float((gradient - first).norm() / first.norm()) * steps / sum(lengths[:k])
+        if name == "muon":  # Its steps have a fixed size, so they cannot blow up.
+            trainee.set_gradient(gradient)
+            _long_step(optimizers, length)
+        else:
+            with torch.autocast(gradient.device.type, enabled=False):
+                stabilised.stride(length, gradient, following)
+
+
+def _long_step(optimizers: Sequence[torch.optim.Optimizer], length: float) -> None:
+    for optimizer in optimizers:
+        group, defaults = optimizer.param_groups[0], optimizer.defaults
+        group["lr"] = defaults["lr"] * length
+        if "momentum" in group:
+            group["momentum"] = defaults["momentum"] ** length
+        for key in group.keys() & {"betas", "adamw_betas"}:
+            group[key] = tuple(beta**length for beta in defaults[key])
+        optimizer.step()
+
+
+def _replay_products(trainee: Trainee, members: Sequence[int], lengths: list[float]) -> None:
+    """A small product turns its row space with every step, even while its gradient G stays fixed.
+
+    So a stride holds G = dyᵀ x, not the factors' gradients, and takes several steps on it.
+    """
+    optimizers, pairs = trainee.optimizers(), list(anatomy.lora_pairs(trainee.engine.model))
+    for length in lengths:
+        signals = _Signals()
+        if not math.isfinite(trainee.backward(members, signals)):
+            return
+        products = [signals.of(pair) for pair in pairs]
+        parts = min(round(length), _MOST_PARTS) if all(products) else 1
+        for part in range(parts):
+            for (a, b, scale), (dy, x) in zip(pairs, products, strict=True) if part else ():
+                a.grad = (scale * (dy @ b.detach().to(dy)).T @ x).to(a)
+                b.grad = (scale * dy.T @ (x @ a.detach().to(x).T)).to(b)
+            _long_step(optimizers, length / parts)
+
+
+class _Signals(Receiver):
+    """Also keeps what each linear layer's gradient was made of."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Tensor, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+    def add_factors(self, param: Tensor, left: Tensor, right: Tensor, bounds: list[int]) -> None:
+        super().add_factors(param, left, right, bounds)
+        self._seen[param].append((left, right))
+
+    def of(self, pair: anatomy.LoraPair) -> tuple[Tensor, ...]:
+        """dy and x, or nothing for a pair that no linear tap sees."""
+        sides = (
+            [dy for dy, _ in self._seen.pop(pair.b, [])],
+            [x for _, x in self._seen.pop(pair.a, [])],
+        )
+        wide = torch.promote_types(pair.a.dtype, torch.float32)
+        return tuple(torch.cat(side).to(wide) for side in sides) if all(sides) else ()
+
+
+class _Mean:
+    """A moving average with Adam's correction, whose decay may change."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.value, self._mass = torch.zeros_like(like), 0.0
+
+    def add(self, term: Tensor, decay: float) -> float:
+        """Returns the share that `term` got."""
+        self._mass = decay * self._mass + 1 - decay
+        share = (1 - decay) / self._mass
+        self.value.lerp_(term, share)
+        return share
+
+
+class _Stabilised:
+    """SGD and Adam."""
+
+    def __init__(self, trainee: Trainee) -> None:
+        self._trainee, self._lr = trainee, trainee.recipe.lr
+        self._adam = trainee.recipe.optimizer == "adam"
+        self._weights, self._point = trainee.start, trainee.start
+        self._momentum, self._squares = _Mean(trainee.start), _Mean(trainee.start)
+        self._last: tuple[Tensor, Tensor] | None = None
+        self._secants: deque[tuple[Tensor, Tensor]] = deque(maxlen=_SECANTS)
+        self._sharpness = 0.0
+
+    def stride(self, length: float, gradient: Tensor, following: float) -> None:
+        """Each correction vanishes for a stride of one step."""
+        rates, decay = gradient.new_tensor(self._lr), 0.0
+        if self._adam:
+            self._squares.add(gradient.square(), 0.999**length)
+            rates, decay = self._lr / (self._squares.value.sqrt() + 1e-8), 0.9**length
+        root = self._curvature(gradient)
+        coupling = (root * rates) @ root.T
+        if len(root) and coupling.isfinite().all():
+            top = float(torch.linalg.eigvalsh(coupling)[-1])
+            self._sharpness = max(top, _FORGETTING * self._sharpness)
+        # Momentum β is stable for (1 + β) / (1 - β) times the stride that none is.
+        gain = min(_SAFETY * self._sharpness * length / 2, length)
+        share = self._momentum.add(gradient, max(decay, (gain - 1) / (gain + 1)))
+
+        pull, momentum = _IMPLICIT * (1 - 1 / length) * share, self._momentum.value
+        system = torch.eye(len(root)).to(root) + pull * length * coupling
+        reach = root @ (self._weights - length * rates * momentum - self._point)
+        momentum += pull * torch.linalg.solve_ex(system, reach).result @ root
+        velocity = rates * momentum
+        self._weights = self._weights - length * velocity
+        self._point = self._weights - _LOOK * (following - 1) * velocity
+        self._trainee.move_to(self._point)
+
+    def _curvature(self, gradient: Tensor) -> Tensor:
+        """R, with RᵀR Nyström's estimate of the Hessian from the last moves and what they did."""
+        if self._last and (distance := (move := self._point - self._last[0]).norm()) > 0:
+            self._secants.append((move / distance, (gradient - self._last[1]) / distance))
+        self._last = self._point, gradient
+        if not self._secants:
+            return gradient.new_zeros(0, len(gradient))
+        moves, changes = (torch.stack(side) for side in zip(*self._secants, strict=True))
+        products = (changes @ moves.T).double().nan_to_num(0, 0, 0)
+        values, vectors = torch.linalg.eigh((products + products.T) / 2)
+        # A quadratic loss would make the products symmetric. What they lack is their error.
+        doubt = (products - products.T).abs().max() / 2 + 1e-4 * values.abs().max()
+        weights = torch.where(values > 0, (values + doubt).rsqrt(), 0)  # Only these can blow up.
+        return (vectors * weights).T.to(changes) @ changes

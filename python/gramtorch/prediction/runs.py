@@ -1,0 +1,86 @@
+"""Retraining runs of one configuration, and the folder that keeps them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gramtorch.storage.folder import Folder
+from gramtorch.tensorfile import Format
+
+FORMAT = Format("gramkernels.runs", 1)
+
+
+def marks(steps: int) -> list[int]:
+    """The powers of two below `steps`, and `steps`."""
+    return [*(1 << i for i in range(max(steps - 1, 0).bit_length())), steps]
+
+
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """K runs on N documents.
+
+    Attributes:
+        config: all that the runs depend on but their subsets.
+        subsets: K lists of indices.
+        changes: (K, len(steps), N), loss after minus loss before. NaN once a run has diverged.
+    """
+
+    config: dict[str, Any]
+    subsets: list[list[int]]
+    changes: Tensor
+
+    @property
+    def steps(self) -> list[int]:
+        """After how many steps the losses were taken."""
+        return marks(self.config["steps"])
+
+    def at(self, steps: int) -> Tensor:
+        """(K, N)."""
+        if steps not in self.steps:
+            raise ValueError(f"steps: expected one of {self.steps}, got {steps}")
+        return self.changes[:, self.steps.index(steps)]
+
+    @property
+    def learned(self) -> Tensor:
+        """(K, len(steps)): whether the run had lowered its own subset's mean loss."""
+        pairs = zip(self.changes, self.subsets, strict=True)
+        lowered = torch.stack([run[:, members].mean(1) < 0 for run, members in pairs])
+        return lowered & self.changes.isfinite().all(2)
+
+    @classmethod
+    def pool(cls, parts: Sequence["Runs"]) -> "Runs":
+        """All the runs together. Different configurations are refused."""
+        if not parts:
+            raise ValueError("expected at least one finished run, got none")
+        config = parts[0].config
+        for part in parts:
+            if odd := [
+                key for key in config | part.config if config.get(key) != part.config.get(key)
+            ]:
+                raise ValueError(
+                    f"expected runs of one configuration, got {odd[0]} {config.get(odd[0])!r} and "
+                    f"{part.config.get(odd[0])!r}"
+                )
+        subsets = [members for part in parts for members in part.subsets]
+        return cls(config, subsets, torch.cat([part.changes for part in parts]))
+
+    @classmethod
+    def load(cls, store: str | os.PathLike[str]) -> "Runs":
+        """Every finished run in a folder of `retrain`, in the order in which they were made."""
+        folder = Folder(store, FORMAT)
+        return cls.pool([read_run(folder, name) for name in folder.names("run-")])
+
+
+def read_run(folder: Folder, name: str) -> Runs:
+    tensors, facts = folder.get(name)
+    return Runs(facts["config"], [facts["subset"]], tensors["changes"][None].clone())
+
+
+def add_run(folder: Folder, run: Runs) -> None:
+    number = max((int(name[4:]) + 1 for name in folder.names("run-")), default=0)
+    facts = {"config": run.config, "subset": run.subsets[0]}
+    folder.put(f"run-{number:06}", {"changes": run.changes[0]}, facts)

@@ -1,0 +1,35 @@
+"""Subsets of documents, as lists and as a mask."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gramkernels.ops.ridge import Subsets, flatten_subsets, read_subsets
+
+
+def as_lists(subsets: Subsets, count: int) -> list[list[int]]:
+    """Each subset's indices among `count` documents, checked."""
+    members, bounds = read_subsets(*flatten_subsets(subsets), count)
+    if len(bounds) == 1:
+        raise ValueError("subsets: expected at least one subset, got none")
+    return [part.tolist() for part in members.tensor_split(bounds[1:-1])]
+
+
+def outside(subsets: Subsets, count: int) -> Tensor:
+    """(K, count): where a document is not in the subset."""
+    lists = as_lists(subsets, count)
+    mask = torch.ones(len(lists), count, dtype=torch.bool)
+    for row, members in zip(mask, lists, strict=True):
+        row[members] = False
+    return mask
+
+
+def sample(count: int, runs: int, size: int, seed: int = 0) -> list[list[int]]:
+    """Different random subsets. More `runs` with one seed begin with the same ones."""
+    if math.comb(count, min(size, count - size, 64)) < runs:
+        raise ValueError(f"expected enough documents for {runs} subsets of {size}, got {count}")
+    generator, found = torch.Generator().manual_seed(seed), dict[tuple[int, ...], None]()
+    while len(found) < runs:
+        found[tuple(sorted(torch.randperm(count, generator=generator)[:size].tolist()))] = None
+    return list(map(list, found))

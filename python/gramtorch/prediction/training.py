@@ -1,0 +1,158 @@
+"""Full-batch fine-tuning on a subset, on a borrowed model whose weights are put back."""
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gramtorch import anatomy
+from gramtorch.documents import Docs
+from gramtorch.optim.riemannion import Riemannion
+from gramtorch.passes.collector import Receiver
+from gramtorch.passes.engine import Engine, open_engine
+
+OPTIMIZERS = ("sgd", "adam", "muon", "riemannion")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`steps` steps of an optimizer with torch's default settings, but no weight decay."""
+
+    optimizer: str
+    lr: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        if self.optimizer not in OPTIMIZERS:
+            raise ValueError(f"optimizer: expected one of {OPTIMIZERS}, got {self.optimizer!r}")
+        check_rate("lr", self.lr)
+        if not hasattr(self.steps, "__index__") or operator.index(self.steps) < 0:
+            raise ValueError(f"steps: expected a whole number >= 0, got {self.steps!r}")
+
+
+def check_rate(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name}: expected a finite number >= 0, got {value}")
+
+
+class Trainee:
+    """A model's trainable weights as one vector, and its documents' losses."""
+
+    def __init__(self, engine: Engine, recipe: Recipe) -> None:
+        self.engine, self.recipe = engine, recipe
+        self.params = [block.param for block in engine.schema]
+        self._sizes = [param.numel() for param in self.params]
+        self.optimizers()  # Riemannion puts each pair in its own form, with the same product.
+        self.start = self.weights()
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """New ones. Muon leaves all but the hidden matrices to Adam."""
+        name, lr, model = self.recipe.optimizer, float(self.recipe.lr), self.engine.model
+        if name == "sgd":
+            return [torch.optim.SGD(self.params, lr, foreach=True)]
+        if name == "riemannion":
+            return [Riemannion(model, lr)]
+        embeddings = anatomy.embedding_weights(model)
+        hidden = (p for p in self.params if p.ndim == 2 and p not in embeddings)
+        matrices = dict.fromkeys(hidden if name == "muon" else ())
+        others = [param for param in self.params if param not in matrices]
+        found: list[torch.optim.Optimizer] = []
+        if matrices:
+            found.append(torch.optim.Muon(list(matrices), lr, weight_decay=0))
+        if others:
+            found.append(torch.optim.Adam(others, lr, foreach=True))
+        return found
+
+    def flatten(self, tensors: Iterable[Tensor]) -> Tensor:
+        like, dtype = self.engine.schema.like, self.engine.schema.dtype
+        return torch.cat([tensor.detach().reshape(-1).to(like.device, dtype) for tensor in tensors])
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        """Views in the parameters' shapes."""
+        parts = vector.split(self._sizes)
+        return [part.view(param.shape) for part, param in zip(parts, self.params, strict=True)]
+
+    def weights(self) -> Tensor:
+        return self.flatten(self.params)
+
+    @torch.no_grad()
+    def move_to(self, weights: Tensor) -> None:
+        for param, part in zip(self.params, self.split(weights), strict=True):
+            param.copy_(part)
+
+    def backward(self, members: Sequence[int], receiver: Receiver | None = None) -> float:
+        """Set `.grad` to the gradient of the subset's mean loss, and return that loss."""
+        torch.clear_autocast_cache()  # It holds copies of the weights before the last step.
+        for param in self.params:
+            param.grad = None
+        counts, total = Counter(members), 0.0
+        for repeats in set(counts.values()):
+            docs = [self.engine.docs[i] for i, count in counts.items() if count == repeats]
+            losses = self.engine.losses(docs, repeats / len(members), receiver)
+            total += repeats * float(losses.sum())
+        for param in self.params:
+            if param.grad is not None and param.grad.is_sparse:
+                param.grad = param.grad.to_dense()
+        return total / len(members)
+
+    def gradient(self) -> Tensor:
+        return self.flatten(torch.zeros_like(p) if p.grad is None else p.grad for p in self.params)
+
+    def set_gradient(self, gradient: Tensor) -> None:
+        for param, part in zip(self.params, self.split(gradient), strict=True):
+            param.grad = part.to(param, copy=True)
+
+    def losses(self, indices: Iterable[int] | None = None) -> Tensor:
+        docs = self.engine.docs
+        torch.clear_autocast_cache()
+        return self.engine.losses(docs if indices is None else [docs[i] for i in indices])
+
+    def starting_losses(self) -> Tensor:
+        self.move_to(self.start)
+        losses = self.losses()
+        if not losses.isfinite().all():
+            doc = self.engine.docs[int((~losses.isfinite()).nonzero()[0])]
+            raise doc.error("expected a finite loss, got a non-finite one (NaN or inf)")
+        return losses
+
+    def move(self, origin: Tensor, target: Tensor) -> Tensor:
+        """The change of the weights that leads from `origin` to `target`, to first order.
+
+        Riemannion may factor a product anew at each step, so its pairs are compared as products.
+        """
+        change = target - origin
+        if self.recipe.optimizer == "riemannion":
+            own, old, new = (
+                dict(zip(self.params, self.split(v), strict=True)) for v in (change, origin, target)
+            )
+            for a, b, _ in anatomy.lora_pairs(self.engine.model):
+                moves = _tangent(*(side[p].flatten(1) for side in (old, new) for p in (a, b)))
+                for param, part in zip((a, b), moves, strict=True):
+                    own[param].copy_(part.view(param.shape))
+        return change
+
+
+def _tangent(a: Tensor, b: Tensor, new_a: Tensor, new_b: Tensor) -> tuple[Tensor, Tensor]:
+    """δa and δb for which δb a + b δa is the tangent part of new_b new_a - b a."""
+    a, b, new_a, new_b = (factor.double() for factor in (a, b, new_a, new_b))
+    turn = new_a @ torch.linalg.pinv(a)
+    return torch.linalg.pinv(b, rtol=1e-6) @ new_b @ (new_a - turn @ a), new_b @ turn - b
+
+
+@contextmanager
+def open_trainee(model: nn.Module, docs: Docs, recipe: Recipe, **options: Any) -> Iterator[Trainee]:
+    """`options` are those of `open_engine`."""
+    with open_engine(model, docs, **options) as engine:
+        saved = {block.param: block.param.detach().clone() for block in engine.schema}
+        try:
+            yield Trainee(engine, recipe)
+        finally:
+            with torch.no_grad():
+                for param, value in saved.items():
+                    param.copy_(value)

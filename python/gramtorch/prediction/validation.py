@@ -1,0 +1,92 @@
+"""Scores the predictors on retraining runs, at each horizon that the runs recorded."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gramtorch import job, predictors
+from gramtorch.documents import Docs
+from gramtorch.passes.engine import open_engine
+from gramtorch.prediction.forecast import predict
+from gramtorch.prediction.runs import Runs
+from gramtorch.prediction.scoring import LDS, lds
+
+LAMBDAS = torch.logspace(-5, 5, 21, dtype=torch.float64)
+FIXED = "ridge, λ₀ = 40"
+
+
+class Horizon(NamedTuple):
+    steps: int
+    scores: dict[str, LDS]
+    gains: dict[str, LDS]  # over the fixed ridge
+    sweep: list[float]  # the ridge's score at each of LAMBDAS
+    chosen_lambda: float
+    method: str  # what `predict` did
+    error: float  # of `predict`, relative to the size of the changes
+    unlearned: list[int]
+
+
+def validate(
+    model: nn.Module,
+    docs: Docs,
+    runs: Runs,
+    *,
+    budget: float = 1 / 8,
+    protocol: str = "within",
+    first: int = 1,
+    others: Callable[[int], Mapping[str, Tensor]] = lambda steps: {},
+    **options: Any,
+) -> list[Horizon]:
+    """From `first` steps on. `others` gives more predictions to score at a number of steps.
+
+    λ₀ is chosen on the first half of the runs, and only the second half is scored.
+    """
+    optimizer, lr, subsets = runs.config["optimizer"], runs.config["lr"], runs.subsets
+    options = {"reduction": "mean", "loss_fn": None, "memory": None, "truncate": False} | options
+    gram = job.gram(model, docs, precond=preconditioner_of(optimizer), **options).cpu()
+    with open_engine(model, docs, **options) as engine:
+        loss = float(engine.losses(engine.docs).abs().mean())
+    path, half = predictors.ridge(gram, subsets, LAMBDAS), len(subsets) // 2
+    scored = slice(half if protocol == "trak" else 0, None)
+
+    def score(predicted: Tensor, steps: int, baseline: Tensor | None = None, **more: Any) -> LDS:
+        tables = predicted[scored], runs.at(steps)[scored], subsets[scored]
+        baseline = None if baseline is None else baseline[scored]
+        return lds(*tables, protocol=protocol, baseline=baseline, **more)
+
+    horizons = []
+    for i, steps in enumerate(runs.steps):
+        observed = runs.at(steps)
+        if steps < first or not observed.isfinite().all():
+            continue
+        plan: dict[str, Any] = {"lr": lr, "steps": steps}
+        chosen = predictors.choose_lambda(gram, subsets[:half], observed[:half], LAMBDAS.flip(0))
+        run = {"optimizer": optimizer, **plan, **options}
+        ours = predict(model, docs, subsets, details=True, budget=budget, **run)
+        table = {
+            "column sum": predictors.column_sum(gram, subsets),
+            FIXED: predictors.ridge(gram, subsets),
+            "ridge, λ from the horizon": predictors.horizon_ridge(gram, subsets, loss=loss, **plan),
+            "ridge, λ₀ from other runs": predictors.ridge(gram, subsets, chosen),
+            "gradient flow": predictors.flow(gram, subsets, loss=loss, **plan),
+            **others(steps),
+            "predict": ours.changes.cpu(),
+        }
+        horizon = Horizon(
+            steps,
+            {name: score(own, steps) for name, own in table.items()},
+            {name: score(own, steps, table[FIXED]) for name, own in table.items()},
+            [score(own, steps, resamples=1).score for own in path.unbind(1)],
+            chosen,
+            ours.summary(),
+            float((table["predict"] - observed).norm() / observed.norm()),
+            (~runs.learned[:, i]).nonzero()[:, 0].tolist(),
+        )
+        horizons.append(horizon)
+    return horizons
+
+
+def preconditioner_of(optimizer: str) -> str:
+    return "identity" if optimizer == "sgd" else optimizer

@@ -1,0 +1,158 @@
+"""The processes that share a job through torch.distributed. Alone, every method is trivial."""
+
+import heapq
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gramkernels.memory import empty
+
+T = TypeVar("T")
+
+# Ranks meet this often. Each meeting leaves a rank idle for up to one batch.
+_ROUND_SECONDS = 30.0
+
+
+class Team:
+    def __init__(self, talk: Any = None, bulk: Any = None, timeout: float = 0.0) -> None:
+        """`talk` is a gloo group for objects, and `bulk` one for the model's device."""
+        self._talk, self._bulk, self._round = talk, bulk, min(_ROUND_SECONDS, timeout / 4)
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if talk else (0, 1)
+        hosts = self.each(socket.gethostname)
+        #: How many ranks share this machine's memory and disk.
+        self.neighbours = hosts.count(hosts[self.rank])
+
+    def each(self, function: Callable[[], T]) -> list[T]:
+        """Every rank's result. An error on one rank is raised on all."""
+        if self.size == 1:
+            return [function()]
+        outcomes: list[Any] = [None] * self.size
+        try:
+            value = function()
+        except Exception as error:
+            known = isinstance(error, ValueError | OSError | MemoryError)
+            told = error if known else RuntimeError(f"rank {self.rank} failed: {error!r}")
+            self._call(dist.all_gather_object, outcomes, (None, told), group=self._talk)
+            raise
+        self._call(dist.all_gather_object, outcomes, (value, None), group=self._talk)
+        for _, failure in outcomes:
+            if failure is not None:
+                raise failure
+        return [value for value, _ in outcomes]
+
+    def first(self, function: Callable[[], T]) -> T:
+        """Rank 0 alone runs it, and all get its result."""
+        results: list[Any] = self.each(lambda: None if self.rank else function())
+        return results[0]
+
+    def agree(self, facts: Callable[[], Mapping[str, Any]]) -> None:
+        if self.size > 1:
+            first, *others = self.each(facts)
+            for rank, own in enumerate(others, 1):
+                if odd := [name for name in first if own.get(name) != first[name]]:
+                    raise ValueError(
+                        f"expected the same {odd[0]} on every rank, got others on rank {rank}. "
+                        "Pass distributed=False for a job of one rank's own."
+                    )
+
+    def share(self, items: Sequence[T], size: Callable[[T], int]) -> list[T]:
+        """This rank's items. The largest go first, each to the rank that has least."""
+        if self.size == 1:
+            return list(items)
+        loads, own = [(0, rank) for rank in range(self.size)], []
+        for item in sorted(items, key=size, reverse=True):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + size(item), rank))
+            if rank == self.rank:
+                own.append(item)
+        return own
+
+    def collect(self, work: Iterable[T]) -> Iterator[T]:
+        """What every rank's `work` yields. The ranks meet often, so a lost one is soon noticed."""
+        if self.size == 1:
+            yield from work
+            return
+        rest = iter(work)
+
+        def turn() -> tuple[list[T], bool]:
+            items, deadline = [], time.monotonic() + self._round
+            for item in rest:
+                items.append(item)
+                if time.monotonic() > deadline:
+                    return items, True
+            return items, False
+
+        busy = True
+        while busy:
+            turns = self.each(turn)
+            busy = any(more for _, more in turns)
+            yield from (item for items, _ in turns for item in items)
+
+    def for_each(self, items: Iterable[T], action: Callable[[T], object]) -> None:
+        """Work through this rank's own items, meeting as in `collect`."""
+
+        def work() -> Iterator[None]:
+            for item in items:
+                action(item)
+                yield None
+
+        deque(self.collect(work()), maxlen=0)
+
+    def add_up(self, sums: dict[str, Tensor], device: torch.device) -> None:
+        """Sum in place over the ranks. One that lacks a name gives zeros."""
+        if self.size > 1:
+            kinds = self.each(lambda: {name: (t.shape, t.dtype) for name, t in sums.items()})
+            for name, (shape, dtype) in sorted(
+                {k: v for own in kinds for k, v in own.items()}.items()
+            ):
+                own = sums[name] if name in sums else torch.zeros(shape, dtype=dtype, device=device)
+                sums[name] = own.contiguous()
+                self._call(dist.all_reduce, sums[name], group=self._bulk)
+
+    def deal(self, pieces: Sequence[Tensor]) -> Tensor:
+        """Send matrix j to rank j, and return those that came, stacked by rank."""
+        if self.size == 1:
+            return pieces[0]
+        like, rows = pieces[self.rank], torch.tensor([len(piece) for piece in pieces])
+        coming = torch.empty_like(rows)
+        self._call(dist.all_to_all_single, coming, rows, group=self._talk)
+        out = empty(like, (int(coming.sum()), like.shape[1]), like.dtype)
+        joined = empty(like, [sum(piece.numel() for piece in pieces)], like.dtype)
+        sent = torch.cat([piece.flatten() for piece in pieces], out=joined).view(torch.uint8)
+        splits = (coming * like.shape[1] * like.itemsize).tolist(), [p.nbytes for p in pieces]
+        received = out.view(-1).view(torch.uint8)
+        self._call(dist.all_to_all_single, received, sent, *splits, group=self._bulk)
+        return out
+
+    def _call(self, collective: Callable[..., Any], *args: Any, group: Any) -> None:
+        try:
+            collective(*args, group=group)
+        except RuntimeError as error:
+            raise ConnectionError(
+                f"rank {self.rank} lost another rank, which died or timed out. With a store, the "
+                f"same call resumes the job. The cause: {error!s:.200}"
+            ) from error
+
+
+@contextmanager
+def open_team(distributed: bool, device: torch.device, timeout: float) -> Iterator[Team]:
+    """All the ranks, if there is a process group. The job's own groups carry its timeout."""
+    if not (distributed and dist.is_available() and dist.is_initialized()):
+        yield Team()
+        return
+    with ExitStack() as stack:
+        groups = []
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        for backend in ["gloo", "nccl"][: 1 + (device.type == "cuda")]:
+            groups.append(dist.new_group(backend=backend, timeout=timedelta(seconds=timeout)))
+            stack.callback(dist.destroy_process_group, groups[-1])
+        yield Team(groups[0], groups[-1], timeout)

@@ -1,0 +1,120 @@
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+import gramtorch
+from gramtorch import predict, predictors, retrain
+from gramtorch.prediction import replay, training
+from tests.support.layers import error
+from tests.support.models import base_model, documents, lora_model
+from tests.support.training import all_losses
+
+DOCS = documents([9, 30, 12, 17, 24, 17, 8, 11, 20, 14])
+SUBSETS = [[0, 3, 5], [1, 4, 4, 8]]
+OPTIMIZERS = ["sgd", "adam", "muon", "riemannion"]
+
+
+def fresh_model():
+    return get_peft_model(base_model(), LoraConfig(r=4, target_modules="all-linear"))
+
+
+@pytest.mark.parametrize(
+    ("make", "optimizer"),
+    [(lora_model, name) for name in OPTIMIZERS] + [(base_model, name) for name in OPTIMIZERS[:3]],
+)
+def test_a_gentle_run_takes_the_gram_and_is_right_in_nats(make, optimizer):
+    model = make()
+    state = copy.deepcopy(model.state_dict())
+    run = {"optimizer": optimizer, "lr": 2e-5 if optimizer == "sgd" else 2e-6, "steps": 16}
+    found = predict(model, DOCS, SUBSETS, details=True, **run)
+    assert (found.methods, found.gradient_steps) == (["gram"] * 2, [optimizer != "riemannion"] * 2)
+    assert all(torch.equal(value, state[name]) for name, value in model.state_dict().items())
+    assert error(found.changes, retrain(model, DOCS, SUBSETS, **run)) < 0.02
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_long_run_is_replayed_within_its_budget(optimizer, monkeypatch):
+    model, steps, backward = fresh_model(), [], training.Trainee.backward
+    run = {
+        "optimizer": optimizer,
+        "lr": {"sgd": 0.03, "muon": 1e-3}.get(optimizer, 4e-4),
+        "steps": 64,
+    }
+    truth = retrain(model, DOCS, SUBSETS, **run)
+    monkeypatch.setattr(training.Trainee, "backward", lambda *a: steps.append(1) or backward(*a))
+    alone = predict(model, DOCS, SUBSETS, budget=0, details=True, **run)
+    assert (alone.methods, steps) == (["gram, unchecked"] * 2, [])
+    found = predict(model, DOCS, SUBSETS, details=True, **run)
+    assert found.summary() == "replay for 2 of 2 subsets, at up to 8 gradient steps each"
+    assert len(steps) == 16
+    assert error(found.changes, truth) < min(0.15, error(alone.changes, truth) / 2)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_the_whole_budget_is_retraining(optimizer):
+    run = {"optimizer": optimizer, "lr": 0.1 if optimizer == "sgd" else 5e-3, "steps": 6}
+    found = predict(lora_model(), DOCS, SUBSETS, budget=1, **run)
+    assert error(found, retrain(lora_model(), DOCS, SUBSETS, **run)) < 1e-2
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_under_autocast(optimizer):
+    run = {"optimizer": optimizer, "lr": 0.03 if optimizer == "sgd" else 2e-3, "steps": 32}
+    with torch.autocast("cpu", torch.bfloat16):
+        found = predict(lora_model(), DOCS, SUBSETS, **run)
+    assert error(found, predict(lora_model(), DOCS, SUBSETS, **run)) < 0.15
+
+
+def test_riemannion_from_zero_is_never_linear():
+    run = {"optimizer": "riemannion", "lr": 1e-5, "steps": 16}
+    found = predict(fresh_model(), DOCS, SUBSETS, details=True, **run)
+    assert found.methods == ["replay"] * 2
+    assert error(found.changes, retrain(fresh_model(), DOCS, SUBSETS, **run)) < 0.05
+
+
+def test_a_path_that_bends_is_noticed_though_the_losses_are_linear():
+    """The loss 1000 - b a x, from b = 0: it is linear in b, but then a starts to grow."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(1, 1, bias=False) for _ in "ab"))
+    for layer, value in zip(model, (1, 0), strict=True):
+        torch.nn.init.constant_(layer.weight, value)
+    docs, run = [{"x": [1.0]}, {"x": [2.0]}], {"optimizer": "sgd", "lr": 0.01, "steps": 128}
+    run["loss_fn"] = lambda model, batch: 1000 - model(batch["x"])
+    found = predict(model, docs, [[0]], details=True, **run)
+    assert found.methods == ["replay"]
+    assert error(found.changes, retrain(model, docs, [[0]], **run)) < 0.1
+
+
+def test_strides_that_would_blow_up_are_held():
+    """A quadratic with one direction six times too sharp for a stride of eight steps."""
+    model = torch.nn.Linear(4, 1, bias=False)
+    torch.nn.init.constant_(model.weight, 1)
+    docs = [{"x": row} for row in torch.diag(torch.tensor([6, 0.1, 0.03, 0.01])).sqrt()]
+    run = {"optimizer": "sgd", "lr": 0.5, "steps": 256}
+    run["loss_fn"] = lambda model, batch: model(batch["x"]).square().sum(1)
+    truth = retrain(model, docs, [range(4)], **run)
+    assert error(predict(model, docs, [range(4)], **run), truth) < 0.01
+
+
+@pytest.mark.parametrize(("make", "memory"), [(lora_model, "0.3MB"), (base_model, "1MB")])
+def test_sgd_on_the_gram_alone_is_the_flow_in_any_memory(make, memory):
+    model, plan = make(), {"lr": 0.05, "steps": 40}
+    losses, gram = all_losses(model, DOCS), gramtorch.gram(model, DOCS)
+    expected = [predictors.flow(gram, [s], loss=float(losses[s].mean()), **plan) for s in SUBSETS]
+    for limit in None, memory:
+        found = predict(model, DOCS, SUBSETS, optimizer="sgd", budget=0, memory=limit, **plan)
+        assert error(found, torch.cat(expected)) < 1e-4
+
+
+@pytest.mark.parametrize(("steps", "count"), [(1, 1), (16, 3), (256, 33), (9, 9)])
+def test_strides_cover_the_run(steps, count):
+    lengths = replay.strides(steps, count)
+    assert (len(lengths), sum(lengths)) == (count, pytest.approx(steps))
+    assert min(lengths) >= 1
+
+
+def test_no_steps_change_nothing_and_a_bad_budget_is_refused():
+    assert not predict(lora_model(), DOCS, SUBSETS, optimizer="adam", lr=1, steps=0).any()
+    with pytest.raises(ValueError, match="budget: expected a share from 0 to 1, got 8"):
+        predict(lora_model(), DOCS, SUBSETS, optimizer="adam", lr=1, steps=8, budget=8)
