@@ -11,7 +11,6 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from pydoc_data.topics import topics
 from typing import Any
 
 import peft
@@ -22,7 +21,7 @@ from peft.optimizers import create_riemannian_optimizer
 from torch import Tensor, nn
 
 import gramtorch
-from bench import models
+from bench import corpus, models
 
 RATES = [1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2]
 SEEDS = [1, 2, 3]
@@ -40,12 +39,8 @@ Curve = list[tuple[int, float, float]]  # steps, seconds of training, loss
 
 
 def splits(name: str, length: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Windows of tokens for training, validation and testing. Repeated paragraphs count once."""
-    paragraphs = dict.fromkeys(p for text in topics.values() for p in text.split("\n\n"))
-    text = "\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False)["input_ids"]
-    windows = torch.tensor(ids[: len(ids) // length * length]).view(-1, length)
-    windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
+    """Windows of tokens for training, validation and testing."""
+    windows = corpus.token_windows(name, length)
     return windows[48:], windows[:24], windows[24:48]
 
 
