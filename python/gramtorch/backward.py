@@ -1,10 +1,11 @@
 """The Gram of a batch, from the backward pass that the user makes anyway."""
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,13 +13,13 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 import gramkernels
-from gramkernels.checks import result_dtype
+from gramkernels.running import RunningGram
 from gramtorch import anatomy
-from gramtorch.gradients import Block, Factors, Schema
+from gramtorch.gradients import Block, Factors, Schema, formed
 from gramtorch.passes.patching import replaced
 from gramtorch.preconditioners import Precond, resolve
+from gramtorch.preconditioners.frozen import IDENTITY
 
-_PANEL_ENTRIES = 2_000_000  # They stay in the last-level cache.
 _STOCK = ("Linear.forward", "Conv1D.forward")
 
 
@@ -29,13 +30,16 @@ def capture(
     """Around one forward and one backward pass. Afterwards, `.gram` is the batch's (B, B) Gram.
 
     g_i is example i's share of the gradient of whatever was differentiated, so the shares add up to
-    it. Hooks only watch: gradients and random numbers are as they would have been.
+    it. Hooks only watch: gradients and random numbers are as they would have been. A compiled
+    model runs eagerly.
 
     Args:
         precond: a fixed one, as `gram` takes them: none that is estimated from documents.
         cu_seqlens: the B + 1 bounds of the examples in a packed row.
     """
     with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # Code that is already compiled would skip the hooks.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         found = Capture(anatomy.unwrap(model), precond, cu_seqlens, stack)
         yield found
     found.finish()
@@ -47,7 +51,8 @@ class Capture:
     def __init__(
         self, model: nn.Module, precond: Precond, cu_seqlens: Tensor | None, stack: ExitStack
     ) -> None:
-        source, params = resolve(model, precond), anatomy.trainable(model)
+        params = anatomy.trainable(model)
+        source = resolve(model, precond, params)
         if isinstance(source, str):
             raise ValueError(
                 f"precond: expected a fixed one, got {source!r}. Use fit_preconditioner."
@@ -58,14 +63,16 @@ class Capture:
         self.inputs: tuple[Any, dict[str, Any]] | None = None
         self._shape: tuple[int, ...] = ()
         self._uses: dict[Tensor, list[Factors | Tensor]] = defaultdict(list)
-        self._norms: dict[Tensor, Tensor] = {}
-        self._sums = _Sums(self._schema)
+        self._norms: dict[str, Tensor] = {}
+        self._sums = RunningGram(self._schema.like.new_empty(0, dtype=self._schema.dtype))
+        self._splits: dict[tuple[int, ...], list[int] | None] = {}
         self._problem: str | None = None
         self._replaying = False
         self._narrow = False
         stack.enter_context(model.register_forward_pre_hook(self._on_model, with_kwargs=True))
         for module in model.modules():
-            if any(p is not None and p.requires_grad for p in module._parameters.values()):
+            own = module._parameters
+            if own and any(p is not None and p.requires_grad for p in own.values()):
                 stack.enter_context(module.register_forward_hook(self._on_module, with_kwargs=True))
         for block in self._schema:
             stack.enter_context(block.param.register_hook(partial(self._on_gradient, block)))
@@ -83,7 +90,9 @@ class Capture:
         self._uses.clear()
         if self._problem or self._norms:
             gram = self.gram
-            total = torch.stack([norm.to(gram) for norm in self._norms.values()]).sum()
+            total = (
+                torch.cat([own.to(gram).flatten() for own in self._norms.values()]).square().sum()
+            )
             slack = (0.05 if self._narrow else 2e-3) * gram.diagonal().sqrt().sum() ** 2
             if (gram.sum() - total).abs() > slack:
                 self._problem = "the examples' gradients do not add up to the batch's"
@@ -107,9 +116,8 @@ class Capture:
         if self._replaying or not (isinstance(output, Tensor) and output.requires_grad):
             return
         x, rest = (args[0], args[1:]) if args else (None, ())
-        if isinstance(x, Tensor) and not any(
-            isinstance(v, Tensor) for v in (*rest, *kwargs.values())
-        ):
+        others = (rest or kwargs) and any(isinstance(v, Tensor) for v in (*rest, *kwargs.values()))
+        if isinstance(x, Tensor) and not others:
             # A hook on a view is lost if the model then changes it in place.
             base = output._base
             whole = base is not None and base.numel() == output.numel() and output.is_contiguous()
@@ -122,22 +130,25 @@ class Capture:
         if not kept:
             self._problem = "expected one backward pass, got several"
             return
-        x, dy = kept.pop(), dy.detach().reshape(shape)
+        x, dy = kept.pop(), dy.detach() if dy.requires_grad else dy
         self._narrow |= dy.itemsize < 4
-        bounds = self._rows(x.shape[:-1] if x.is_floating_point() else x.shape)
-        if bounds is None:
+        rows = x.shape[:-1] if x.is_floating_point() else x.shape
+        if rows not in self._splits:
+            self._splits[rows] = self._rows(rows)
+        if (bounds := self._splits[rows]) is None:
             self._problem = (
                 f"the examples cannot be told apart in a {type(module).__name__}'s input"
             )
-        elif anatomy.is_linear(module) and type(module).forward.__qualname__ in _STOCK:
-            x, dy = x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1])
-            sides = (x, dy) if anatomy.is_conv1d(module) else (dy, x)
-            if module.weight.requires_grad:
-                self._uses[module.weight].append(Factors(*sides, bounds))
-            if module.bias is not None and module.bias.requires_grad:
-                self._uses[module.bias].append(Factors(dy.new_ones(len(dy), 1), dy, bounds))
+        elif _is_stock_linear(module.__class__):
+            x, dy = x.reshape(bounds[-1], x.shape[-1]), dy.reshape(bounds[-1], shape[-1])
+            sides = (dy, x) if isinstance(module, nn.Linear) else (x, dy)
+            weight, bias = module.weight, module.bias
+            if weight.requires_grad:
+                self._uses[weight].append(Factors(*sides, bounds))
+            if bias is not None and bias.requires_grad:
+                self._uses[bias].append(Factors(dy.new_ones(len(dy), 1), dy, bounds))
         else:
-            self._replay(module, x, dy, rest, kwargs, bounds)
+            self._replay(module, x, dy.reshape(shape), rest, kwargs, bounds)
 
     def _rows(self, shape: tuple[int, ...]) -> list[int] | None:
         rows = math.prod(shape)
@@ -185,55 +196,28 @@ class Capture:
         uses = self._uses.pop(block.param, [])
         if self._problem or gradient is None:
             return
-        if not uses or block.param in self._norms:
+        if not uses or block.name in self._norms:
             self._problem = f"{block.name} gets a gradient from outside its own module, or twice"
             return
         held: Any = uses[0]
-        if all(isinstance(use, Factors) for use in uses):
-            held = Factors.total(uses)  # type: ignore[arg-type]
-        elif len(uses) > 1:
-            held = sum(use.formed() if isinstance(use, Factors) else use for use in uses)
-        root = self._roots.of(block)
-        held = root.transform(held)
-        whole = root.transform(gradient.detach().to_dense().reshape(1, *block.shape))
-        diag = None if root.diag is None else root.diag.flatten()
+        if len(uses) > 1:
+            factored = all(isinstance(use, Factors) for use in uses)
+            held = Factors.total(uses) if factored else sum(map(formed, uses))  # type: ignore[arg-type]
+        whole = gradient.detach() if gradient.requires_grad else gradient
+        whole, root = whole.to_dense() if whole.is_sparse else whole, self._roots.of(block)
+        if root is not IDENTITY:
+            held, whole = root.transform(held), root.transform(whole.reshape(1, *block.shape))
+            whole = whole if root.diag is None else whole * root.diag.sqrt()
+        # By row: one norm over 50M entries is 1% off in float32.
+        self._norms[block.name] = torch.linalg.vector_norm(whole, dim=-1, dtype=self._schema.dtype)
         if isinstance(held, Factors):
-            self._sums.add_factors(held, root.diag)
+            self._sums.add_layer(held.right, held.left, held.bounds, root.diag)
         else:
+            diag = None if root.diag is None else root.diag.flatten()
             self._sums.add(gramkernels.gram(held.flatten(1), precond=diag))
-        whole = whole.flatten().to(self._schema.dtype)
-        self._norms[block.param] = whole @ (whole if diag is None else whole * diag)
 
 
-class _Sums:
-    """A running Gram. Small gradients gather in a panel, and share one product."""
-
-    def __init__(self, schema: Schema) -> None:
-        self._like = schema.like.new_empty(0, dtype=schema.dtype)
-        self._gram: Tensor | None = None
-        self._panel: Tensor | None = None
-        self._used = 0
-
-    def add(self, term: Tensor) -> None:
-        self._gram = term if self._gram is None else self._gram.add_(term.to(self._gram.device))
-
-    def add_factors(self, held: Factors, diag: Tensor | None) -> None:
-        x, dy, cu_seqlens = held.arguments()
-        count, width = len(held.bounds) - 1, x.shape[1] * dy.shape[1]
-        room, like = _PANEL_ENTRIES // count, self._like
-        if width > room or x.device != like.device or result_dtype(x) != like.dtype:
-            self.add(gramkernels.linear_gram(x, dy, cu_seqlens, precond=diag))
-            return
-        if self._used + width > room:
-            self.total()
-        if self._panel is None:
-            self._panel = like.new_empty(count, room)
-        out = self._panel[:, self._used : self._used + width]
-        gramkernels.linear_features(x, dy, cu_seqlens, precond=diag, out=out)
-        self._used += width
-
-    def total(self) -> Tensor | None:
-        if self._panel is not None and self._used:
-            self.add(gramkernels.gram(self._panel[:, : self._used]))
-            self._panel, self._used = None, 0
-        return self._gram
+@cache
+def _is_stock_linear(kind: Any) -> bool:
+    linear = nn.Linear, anatomy.loaded_class("transformers.pytorch_utils", "Conv1D")
+    return issubclass(kind, linear) and kind.forward.__qualname__ in _STOCK

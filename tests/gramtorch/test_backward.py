@@ -128,16 +128,27 @@ def test_the_trainer_callback(tmp_path):
     assert tokens - len(DOCS) - 0.01 < ratio.mean() < tokens + 0.01
 
 
-@pytest.mark.parametrize("entries", [1, 500, 10**6])
-def test_any_size_of_panel(monkeypatch, entries):
-    monkeypatch.setattr("gramtorch.backward._PANEL_ENTRIES", entries)
-    model = torch.nn.Sequential(
-        *(torch.nn.Linear(*sizes) for sizes in ((8, 12), (12, 30), (30, 3)))
-    )
+def test_the_gram_can_be_read_inside_the_context():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 12), torch.nn.Linear(12, 3))
     x = torch.randn(5, 7, 8)
-    rows = [torch.autograd.grad(model(own).square().sum(), [*model.parameters()]) for own in x]
-    flat = torch.stack([torch.cat([g.flatten() for g in row]) for row in rows]).double()
+    expected = loop_gram(model, x, lambda m, rows: m(rows).square().sum())
     with gramtorch.capture(model) as batch:
         model(x).square().sum().backward()
-        assert error(batch.gram, flat @ flat.T) < 1e-5
-    assert error(batch.gram, flat @ flat.T) < 1e-5
+        assert error(batch.gram, expected) < 1e-5
+    assert error(batch.gram, expected) < 1e-5
+
+
+def test_a_model_that_is_already_compiled():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 12), torch.nn.Tanh(), torch.nn.Linear(12, 3))
+    compiled, x = torch.compile(model, backend="aot_eager", fullgraph=True), torch.randn(5, 7, 8)
+    compiled(x).square().sum().backward()
+    with gramtorch.capture(compiled) as batch:
+        compiled(x).square().sum().backward()
+    assert error(batch.gram, loop_gram(model, x, lambda m, rows: m(rows).square().sum())) < 1e-5
+
+
+def test_a_large_layer_passes_the_check():
+    model, x = torch.nn.Linear(4096, 4096, False), torch.full((1, 4096), 0.1)
+    with gramtorch.capture(model) as batch:
+        model(x).sum().backward()
+    assert batch.gram.item() == pytest.approx(4096**2 * 0.01, rel=1e-5)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gramtorch import anatomy
 from gramtorch.gradients import Gradients
@@ -29,12 +29,14 @@ ESTIMATORS: dict[str, Callable[[Sample], dict[str, Root]]] = {
 }
 
 
-def resolve(model: nn.Module, precond: Precond) -> Preconditioner | str:
+def resolve(
+    model: nn.Module, precond: Precond, params: dict[str, Tensor] | None = None
+) -> Preconditioner | str:
     """The preconditioner, or the name of one that must be estimated from documents."""
     if isinstance(precond, str) and precond in ESTIMATORS:
         return precond
     model = anatomy.unwrap(model)
-    params = anatomy.trainable(model)
+    params = params or anatomy.trainable(model)
     if isinstance(precond, Preconditioner):
         found = precond
     elif isinstance(precond, torch.optim.Optimizer):

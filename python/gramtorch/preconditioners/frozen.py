@@ -47,6 +47,9 @@ class Root(NamedTuple):
         )
 
 
+IDENTITY = Root()
+
+
 def _times(tensor: Tensor, matrix: Tensor | None) -> Tensor:
     """tensor @ matrix, with no copy of a transposed tensor."""
     if matrix is None:
@@ -128,7 +131,7 @@ class Bound:
         self.diagonals = {b: r.diag for b, r in self._roots.items() if r.diag is not None}
 
     def of(self, block: Block) -> Root:
-        return self._roots.get(block, Root())
+        return self._roots.get(block, IDENTITY)
 
     def transform(self, gradients: Gradients) -> None:
         """Apply T in place."""
