@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 # torch sends float32 to MKL, which reaches 180 GFLOP/s on two Zen 5 cores where oneDNN reaches 400.
-ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in (
-    "AVX2",
-    "AVX512",
+# With AVX2 alone MKL wins: the job takes 8% to 30% less time on it, on Zen 3.
+ONEDNN = torch.backends.mkldnn.is_available() and (
+    torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 
 

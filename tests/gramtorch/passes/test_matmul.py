@@ -2,11 +2,20 @@ import subprocess
 import sys
 
 import pytest
+import torch
+
+import gramtorch
+from gramtorch.passes import matmul
+from tests.support.layers import error
+from tests.support.models import documents, loop_gram, lora_model
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
 PROGRAM = """
 import psutil, torch
 from gramkernels.memory import release
-from gramtorch.passes.matmul import linear
+from gramtorch.passes import matmul
+matmul.ONEDNN, linear = True, matmul.linear
 x, weight = torch.randn(700, 256), torch.randn(256, 256)
 linear(x, weight)
 release()
@@ -21,3 +30,14 @@ print(psutil.Process().memory_info().rss - before)
 @pytest.mark.skipif(sys.platform != "linux", reason="measured on Linux")
 def test_memory_does_not_grow_with_the_number_of_shapes():
     assert int(subprocess.check_output([sys.executable, "-c", PROGRAM])) < 50 << 20
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_either_library_gives_the_loops_gram(monkeypatch, onednn, kind):
+    monkeypatch.setattr(matmul, "ONEDNN", onednn)
+    model, docs = lora_model(kind), documents()
+    expected = loop_gram(model, docs)
+    assert error(gramtorch.gram(model, docs), expected) < 1e-5
+    with torch.autocast("cpu", torch.bfloat16):
+        assert error(gramtorch.gram(model, docs), expected) < 0.05
