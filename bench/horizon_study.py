@@ -28,7 +28,7 @@ from gramtorch.prediction import subsets as sampling
 from gramtorch.prediction.training import Recipe, open_trainee
 from gramtorch.prediction.validation import LAMBDAS, preconditioner_of, validate
 
-SMALL = {"docs": 256, "tokens": 64, "size": 8, "runs": 16, "rank": 4}
+SMALL = {"docs": 256, "tokens": 64, "size": 8, "runs": 16, "rank": 4, "seed": 20270102}
 SMALL["cells"] = ["sgd:0.2:1024", "adam:1e-3:1024", "muon:1e-3:1024", "riemannion:3e-4:1024"]
 SMALL["cells"] += [
     "sgd:0.1:256",
@@ -37,7 +37,7 @@ SMALL["cells"] += [
     "adam:3e-3:256",
     "riemannion:1e-3:64",
 ]
-PRETRAINED = {"docs": 64, "tokens": 16, "size": 4, "runs": 12, "rank": 16}
+PRETRAINED = {"docs": 64, "tokens": 16, "size": 4, "runs": 12, "rank": 16, "seed": 2027}
 PRETRAINED["cells"] = ["sgd:0.03:256", "adam:1e-4:256", "muon:1e-4:16", "riemannion:1e-4:16"]
 FIRST = 16
 
@@ -86,7 +86,7 @@ def checkpoint_grams(
 def cell(
     args: Any, model: nn.Module, docs: models.Docs, recipe: Recipe, ekfac: Tensor, name: str
 ) -> list[dict[str, Any]]:
-    *subsets, spare = sampling.sample(len(docs), args.runs + 1, args.size, seed=2027)
+    *subsets, spare = sampling.sample(len(docs), args.runs + 1, args.size, args.seed)
     plan = vars(recipe)
     runs = gramtorch.retrain(model, docs, subsets, details=True, store=args.work / name, **plan)
     grams = checkpoint_grams(model, docs, spare, recipe)
@@ -117,7 +117,7 @@ def seconds(function: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
 
 def timing(args: Any, model: nn.Module, docs: models.Docs, recipe: Recipe) -> None:
     """`predict` on all the subsets, its Gram included, and `retrain` on a quarter of them."""
-    subsets, plan = sampling.sample(len(docs), args.runs, args.size, seed=2027), vars(recipe)
+    subsets, plan = sampling.sample(len(docs), args.runs, args.size, args.seed), vars(recipe)
     few, plan = subsets[: max(args.runs // 4, 1)], plan | {"steps": 256}
     ours = seconds(gramtorch.predict, model, docs, subsets, **plan) / len(subsets)
     truth = seconds(gramtorch.retrain, model, docs, few, **plan) / len(few)
@@ -159,7 +159,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="small")
     parser.add_argument("--cells", nargs="+", help="optimizer:rate:steps")
-    for option in "docs", "tokens", "size", "runs", "rank":
+    for option in "docs", "tokens", "size", "runs", "rank", "seed":
         parser.add_argument(f"--{option}", type=int)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--work", type=Path, default=Path("build/horizon"))
@@ -167,7 +167,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="of the first four cells")
     parser.set_defaults(**SMALL if parser.parse_args().model == "small" else PRETRAINED)
     args = parser.parse_args()
-    sizes = args.docs, args.tokens, args.size, args.runs, args.rank
+    sizes = args.docs, args.tokens, args.size, args.runs, args.rank, args.seed
     args.work /= "-".join([Path(args.model).name, *map(str, sizes)])
     args.work.mkdir(parents=True, exist_ok=True)
 
