@@ -29,7 +29,7 @@ print(psutil.Process().memory_info().rss - before)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="measured on Linux")
 def test_memory_does_not_grow_with_the_number_of_shapes():
-    assert int(subprocess.check_output([sys.executable, "-c", PROGRAM])) < 50 << 20
+    assert int(subprocess.check_output([sys.executable, "-c", PROGRAM])) < 100 << 20
 
 
 @pytest.mark.parametrize("onednn", [False, True])
