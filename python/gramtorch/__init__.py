@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gramtorch import anchoring, predictors
+    from gramtorch import adapters, anchoring, predictors
     from gramtorch.anatomy import lora_pairs
     from gramtorch.backward import capture
     from gramtorch.callback import GramCallback
@@ -57,7 +57,7 @@ _HOMES = {
     "top_k": "job",
     "write_gram": "job",
 }
-_MODULES = "anchoring", "predictors"
+_MODULES = "adapters", "anchoring", "predictors"
 __all__ = [*_HOMES, *_MODULES]
 
 

@@ -1,5 +1,6 @@
 """Facts about a model: its wrappers, its trainable parameters, its layers and its limits."""
 
+import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -42,13 +43,24 @@ def loaded_class(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, ())
 
 
+def _conv1d() -> Any:
+    return loaded_class("transformers.pytorch_utils", "Conv1D")
+
+
 def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is (d_in, d_out)."""
-    return isinstance(module, loaded_class("transformers.pytorch_utils", "Conv1D"))
+    return isinstance(module, _conv1d())
 
 
 def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+@functools.cache
+def is_stock_linear(kind: Any) -> bool:
+    """Whether a class is a linear layer that has not replaced `forward`."""
+    stocks = nn.Linear, _conv1d()
+    return any(issubclass(kind, stock) and kind.forward is stock.forward for stock in stocks)
 
 
 def embedding_weights(model: nn.Module) -> set[Tensor]:

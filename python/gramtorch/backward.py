@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,8 +19,6 @@ from gramtorch.gradients import Block, Factors, Schema, formed
 from gramtorch.passes.patching import replaced
 from gramtorch.preconditioners import Precond, resolve
 from gramtorch.preconditioners.frozen import IDENTITY
-
-_STOCK = ("Linear.forward", "Conv1D.forward")
 
 
 @contextmanager
@@ -139,7 +137,7 @@ class Capture:
             self._problem = (
                 f"the examples cannot be told apart in a {type(module).__name__}'s input"
             )
-        elif _is_stock_linear(module.__class__):
+        elif anatomy.is_stock_linear(module.__class__):
             x, dy = x.reshape(bounds[-1], x.shape[-1]), dy.reshape(bounds[-1], shape[-1])
             sides = (dy, x) if isinstance(module, nn.Linear) else (x, dy)
             weight, bias = module.weight, module.bias
@@ -215,9 +213,3 @@ class Capture:
         else:
             diag = None if root.diag is None else root.diag.flatten()
             self._sums.add(gramkernels.gram(held.flatten(1), precond=diag))
-
-
-@cache
-def _is_stock_linear(kind: Any) -> bool:
-    linear = nn.Linear, anatomy.loaded_class("transformers.pytorch_utils", "Conv1D")
-    return issubclass(kind, linear) and kind.forward.__qualname__ in _STOCK

@@ -152,3 +152,15 @@ def test_a_large_layer_passes_the_check():
     with gramtorch.capture(model) as batch:
         model(x).sum().backward()
     assert batch.gram.item() == pytest.approx(4096**2 * 0.01, rel=1e-5)
+
+
+class Linear(torch.nn.Linear):
+    def forward(self, x):
+        return 3 * super().forward(x)
+
+
+def test_a_subclass_with_the_stock_name_and_its_own_forward():
+    model, x = Linear(8, 3), torch.randn(5, 7, 8)
+    with gramtorch.capture(model) as batch:
+        model(x).square().sum().backward()
+    assert error(batch.gram, loop_gram(model, x, lambda m, rows: m(rows).square().sum())) < 1e-5

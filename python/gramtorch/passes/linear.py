@@ -5,22 +5,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gramtorch.anatomy import is_conv1d, is_linear, loaded_class
+from gramtorch.anatomy import is_conv1d, is_stock_linear
 from gramtorch.passes.collector import Receiver
 from gramtorch.passes.matmul import compute_dtype, linear
 
 
-def is_plain_linear(module: nn.Module) -> bool:
+def is_plain_linear(module: Any) -> bool:
     """Whether the module computes x @ W.T + bias from its own ordinary parameters."""
-    if not is_linear(module) or "forward" in vars(module):
+    if not is_stock_linear(module.__class__) or "forward" in vars(module):
         return False
-    conv1d = loaded_class("transformers.pytorch_utils", "Conv1D")
-    stock = conv1d if is_conv1d(module) else nn.Linear
     params = dict(module.named_parameters())
-    return (
-        type(module).forward is stock.forward
-        and params.keys() == ({"weight"} if module.bias is None else {"weight", "bias"})
-        and all(type(p) is nn.Parameter and p.is_floating_point() for p in params.values())
+    return params.keys() == ({"weight"} if module.bias is None else {"weight", "bias"}) and all(
+        type(p) is nn.Parameter and p.is_floating_point() for p in params.values()
     )
 
 
