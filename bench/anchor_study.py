@@ -21,7 +21,7 @@ import transformers
 import gramtorch
 from gramtorch import anchoring
 from gramtorch.anchoring.prompts import GENERIC
-from gramtorch.texts import encode
+from gramtorch.data.texts import encode
 
 PLACES = [
     ("Paris", "France", "French"),

@@ -22,7 +22,7 @@ from triton.runtime.jit import create_function_from_signature
 
 import gramkernels
 from bench.configurations import configurations
-from gramkernels.gpu import launch, tiles
+from gramkernels.backends.gpu import launch, tiles
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -34,7 +34,7 @@ from bench import baselines  # noqa: E402
 from bench.configurations import Call, configurations, lora_gram  # noqa: E402
 from bench.inputs import Layer, Shape, adapter_pairs  # noqa: E402
 from bench.measure import Ceilings, relative_error, seconds  # noqa: E402
-from gramkernels.gpu import launch, tiles  # noqa: E402
+from gramkernels.backends.gpu import launch, tiles  # noqa: E402
 
 Row = dict[str, Any]
 Steps = Iterator[tuple[str, Callable[[], Row]]]

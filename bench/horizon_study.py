@@ -24,9 +24,9 @@ from torch import Tensor, nn
 import gramtorch
 from bench import corpus, models, peers
 from gramtorch import predictors
-from gramtorch.prediction import subsets as sampling
 from gramtorch.prediction.training import Recipe, open_trainee
 from gramtorch.prediction.validation import LAMBDAS, preconditioner_of, validate
+from gramtorch.scores import subsets as sampling
 
 SMALL = {"docs": 256, "tokens": 64, "size": 8, "runs": 16, "rank": 4, "seed": 20270102}
 SMALL["cells"] = ["sgd:0.2:1024", "adam:1e-3:1024", "muon:1e-3:1024", "riemannion:3e-4:1024"]

@@ -19,10 +19,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import gramtorch.job
+import gramtorch.job.api
 from bench import measure, models, peers
 from bench.models import Docs
-from gramtorch import anatomy
+from gramtorch.models import structure
 from gramtorch.passes import matmul
 
 
@@ -46,7 +46,7 @@ def fitted_ekfac(model: nn.Module, docs: Docs) -> peers.Job:
 
 def matmuls(model: nn.Module, docs: Docs) -> Callable[[], None]:
     """The floor: each frozen weight's two products, on 768 tokens at a time."""
-    layers = [m for m in model.modules() if anatomy.is_linear(m) and not m.weight.requires_grad]
+    layers = [m for m in model.modules() if structure.is_linear(m) and not m.weight.requires_grad]
     weights = [part for layer in layers for part in layer.weight.detach().split(4096)]
     tokens = sum(len(doc["input_ids"]) for doc in docs)
     rows = {size: torch.randn(768, size) for weight in weights for size in weight.shape}

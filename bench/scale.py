@@ -23,7 +23,7 @@ from torch import Tensor, distributed
 
 import gramtorch
 from bench import corpus, measure, models
-from gramtorch.scale import planner
+from gramtorch.job import planner
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
 

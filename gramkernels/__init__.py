@@ -1,6 +1,6 @@
 """Preconditioned Gram matrices of per-document gradients, as torch ops."""
 
-from gramkernels.backends import backend_for, use_backend
+from gramkernels.backends.selection import backend_for, use_backend
 from gramkernels.ops.fit import fit_ridge
 from gramkernels.ops.gram import gram
 from gramkernels.ops.linear import linear_features, linear_gram

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gramkernels.checks import check_finite, check_float, require_tensors, result_dtype
-from gramkernels.registry import register
+from gramkernels.ops.registry import register
 
 _DECADES, _POINTS, _ROUNDS = 12, 97, 6
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from gramkernels.backends.interface import Kernels
 from gramkernels.checks import check_float, check_like, require_tensors, result_dtype
-from gramkernels.interface import Kernels
+from gramkernels.ops.registry import register
 from gramkernels.precond import check_diagonal
-from gramkernels.registry import register
 
 _PANEL = 8192
 

@@ -3,8 +3,11 @@
 import torch
 from torch import Tensor
 
-from gramkernels import pairs, panels
-from gramkernels.batch import (
+from gramkernels.backends.interface import Kernels, Sweep
+from gramkernels.checks import add_into, require_tensors, result_dtype
+from gramkernels.memory import empty
+from gramkernels.ops import pairs, panels
+from gramkernels.ops.batch import (
     Batch,
     Other,
     Signals,
@@ -13,12 +16,9 @@ from gramkernels.batch import (
     outer_products,
     require_signals,
 )
-from gramkernels.checks import add_into, require_tensors, result_dtype
-from gramkernels.interface import Kernels, Sweep
-from gramkernels.memory import empty
 from gramkernels.ops.gram import reference_gram
+from gramkernels.ops.registry import register, register_into
 from gramkernels.precond import Parts, Precond, flatten
-from gramkernels.registry import register, register_into
 
 
 def linear_gram(

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gramkernels import panels
-from gramkernels.batch import (
+from gramkernels.backends.interface import Kernels, Sweep
+from gramkernels.checks import add_into, check_float, require_tensors, result_dtype
+from gramkernels.memory import empty
+from gramkernels.ops import panels
+from gramkernels.ops.batch import (
     Batch,
     Other,
     Signals,
@@ -19,12 +22,9 @@ from gramkernels.batch import (
     outer_products,
     require_signals,
 )
-from gramkernels.checks import add_into, check_float, require_tensors, result_dtype
-from gramkernels.interface import Kernels, Sweep
-from gramkernels.memory import empty
 from gramkernels.ops.gram import reference_gram
+from gramkernels.ops.registry import register
 from gramkernels.precond import Parts, Precond, flatten
-from gramkernels.registry import register
 
 
 def lora_gram(

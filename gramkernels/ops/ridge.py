@@ -20,7 +20,7 @@ from gramkernels.checks import (
     require_tensors,
     result_dtype,
 )
-from gramkernels.registry import register
+from gramkernels.ops.registry import register
 
 Subsets = Tensor | Sequence[Sequence[int]] | Sequence[Tensor]
 Lambdas = Tensor | Sequence[float] | float

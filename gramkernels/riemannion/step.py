@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gramkernels.backends import kernels_for
+from gramkernels.backends.interface import Kernels, Stack
+from gramkernels.backends.selection import kernels_for
 from gramkernels.checks import check_float, check_like, result_dtype
-from gramkernels.interface import Kernels, Stack
 from gramkernels.memory import empty
 from gramkernels.riemannion import algebra
 

@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gramtorch import adapters, anchoring, predictors
-    from gramtorch.anatomy import lora_pairs
-    from gramtorch.backward import capture
-    from gramtorch.callback import GramCallback
-    from gramtorch.controls.effective_ridge import EffectiveRidge
-    from gramtorch.job import fit_preconditioner, gram, plan, ridge_scores, top_k, write_gram
+    from gramtorch.effective_ridge.controller import EffectiveRidge
+    from gramtorch.hooks.callback import GramCallback
+    from gramtorch.hooks.capture import capture
+    from gramtorch.job.api import fit_preconditioner, gram, plan, ridge_scores, top_k, write_gram
+    from gramtorch.job.planner import Plan
+    from gramtorch.job.sinks import TopK
+    from gramtorch.job.tokens import token_scores
+    from gramtorch.models.structure import lora_pairs
     from gramtorch.optim.riemannion import Riemannion
     from gramtorch.optim.start import locally_optimal_init
     from gramtorch.passes.selfcheck import SlowPathWarning
@@ -18,11 +21,8 @@ if TYPE_CHECKING:
     from gramtorch.prediction.forecast import Prediction, predict
     from gramtorch.prediction.retraining import NotLearnedWarning, retrain
     from gramtorch.prediction.runs import Runs
-    from gramtorch.prediction.scoring import LDS, lds
-    from gramtorch.ridge import RidgePath
-    from gramtorch.scale.planner import Plan
-    from gramtorch.scale.sinks import TopK
-    from gramtorch.tokens import token_scores
+    from gramtorch.scores.lds import LDS, lds
+    from gramtorch.scores.ridge import RidgePath
 
 # oneDNN and torch keep 0.6 MB for each of the last 1,024 matmul shapes, and every batch has its own
 # number of tokens. They read these limits once, on first use.
@@ -31,31 +31,31 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 # Names load on first use, so that `gramkernels --help` does not wait for torch.
 _HOMES = {
-    "EffectiveRidge": "controls.effective_ridge",
-    "GramCallback": "callback",
-    "LDS": "prediction.scoring",
+    "EffectiveRidge": "effective_ridge.controller",
+    "GramCallback": "hooks.callback",
+    "LDS": "scores.lds",
     "NotLearnedWarning": "prediction.retraining",
-    "Plan": "scale.planner",
+    "Plan": "job.planner",
     "Preconditioner": "preconditioners.frozen",
     "Prediction": "prediction.forecast",
-    "RidgePath": "ridge",
+    "RidgePath": "scores.ridge",
     "Riemannion": "optim.riemannion",
     "Runs": "prediction.runs",
     "SlowPathWarning": "passes.selfcheck",
-    "TopK": "scale.sinks",
-    "capture": "backward",
-    "fit_preconditioner": "job",
-    "gram": "job",
-    "lds": "prediction.scoring",
+    "TopK": "job.sinks",
+    "capture": "hooks.capture",
+    "fit_preconditioner": "job.api",
+    "gram": "job.api",
+    "lds": "scores.lds",
     "locally_optimal_init": "optim.start",
-    "lora_pairs": "anatomy",
-    "plan": "job",
+    "lora_pairs": "models.structure",
+    "plan": "job.api",
     "predict": "prediction.forecast",
     "retrain": "prediction.retraining",
-    "ridge_scores": "job",
-    "token_scores": "tokens",
-    "top_k": "job",
-    "write_gram": "job",
+    "ridge_scores": "job.api",
+    "token_scores": "job.tokens",
+    "top_k": "job.api",
+    "write_gram": "job.api",
 }
 _MODULES = "adapters", "anchoring", "predictors"
 __all__ = [*_HOMES, *_MODULES]

@@ -18,9 +18,9 @@ from torch import Tensor
 from gramkernels import ridge_path
 from gramkernels.checks import check_finite, check_float, check_non_negative, result_dtype
 from gramkernels.ops.ridge import Lambdas, Subsets
-from gramtorch.prediction.scoring import lds
-from gramtorch.prediction.subsets import as_lists
-from gramtorch.ridge import RidgePath
+from gramtorch.scores.lds import lds
+from gramtorch.scores.ridge import RidgePath
+from gramtorch.scores.subsets import as_lists
 
 _WIDENED_AT_ONCE = 1 << 20
 

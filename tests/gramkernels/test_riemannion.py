@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gramkernels import Layer, cpu, riemannion_step
+from gramkernels import Layer, riemannion_step
+from gramkernels.backends import cpu
 from gramkernels.riemannion.algebra import normal_form
 from tests.support.layers import error
 from tests.support.manifold import Dense, product

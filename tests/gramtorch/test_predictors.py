@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gramtorch import predictors
-from gramtorch.prediction.subsets import sample
+from gramtorch.scores.subsets import sample
 from tests.support.layers import error
 
 MEMBERS = [1, 4, 5]

@@ -17,7 +17,7 @@ def mend_interpreter(patch):
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    from gramkernels.gpu import launch
+    from gramkernels.backends.gpu import launch
 
     def widen(handle):
         if handle.dtype.scalar != tl.bfloat16:
@@ -45,7 +45,7 @@ def _use(name, patch):
         if GPU == "cpu":
             mend_interpreter(patch)
     elif name != "reference":
-        from gramkernels import cpu
+        from gramkernels.backends import cpu
 
         if name not in cpu.ISAS:
             pytest.skip(f"this processor has no {name}")
@@ -80,8 +80,8 @@ def triton_device(monkeypatch):
 @pytest.fixture
 def small_panels(monkeypatch):
     """Makes toy inputs take the routes of large ones."""
-    from gramkernels import cpu
-    from gramkernels.gpu import launch, tiles
+    from gramkernels.backends import cpu
+    from gramkernels.backends.gpu import launch, tiles
 
     for kernels in cpu, launch:
         monkeypatch.setattr(kernels, "PANEL_BYTES", 4096)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 import gramkernels
+from gramtorch.models.patching import forwards
 from gramtorch.passes.collector import Receiver
 from gramtorch.passes.linear import LinearTap, is_plain_linear
-from gramtorch.passes.patching import forwards
 
 
 def outer_products(x: Tensor, dy: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, RandomSampler
 
-from gramtorch import anatomy, job
+from gramtorch.job import api
+from gramtorch.models import structure
 
 
 class TracInAttributor(BaseAttributor):  # type: ignore[misc]
@@ -64,13 +65,13 @@ class TracInAttributor(BaseAttributor):  # type: ignore[misc]
                 )
             example = pytree.tree_unflatten([value[0] for value in fields.values()], layouts[side])
             function = task.original_target_func if side else task.original_loss_func
-            return function(anatomy.trainable(model), example).reshape(1)
+            return function(structure.trainable(model), example).reshape(1)
 
         loss.unbatched = self._loss_fn is None  # type: ignore[attr-defined]
         docs, queries = list(examples(train_dataloader, 0)), list(examples(test_dataloader, 1))
         scores = torch.zeros(len(docs), len(queries))
         for index, weight in enumerate(self.weight_list):
             task.get_param(ckpt_idx=index)  # This loads the checkpoint.
-            gram = job.gram(task.get_model(), docs, queries, loss_fn=loss, **self._options)
+            gram = api.gram(task.get_model(), docs, queries, loss_fn=loss, **self._options)
             scores += float(weight) * gram.cpu()
         return scores

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from gramtorch import anatomy, documents
 from gramtorch.anchoring.prompts import GENERIC
-from gramtorch.documents import IGNORED, Docs
-from gramtorch.passes.patching import evaluating
-from gramtorch.texts import require_template
+from gramtorch.data import documents
+from gramtorch.data.documents import IGNORED, Docs
+from gramtorch.data.texts import require_template
+from gramtorch.models import structure
+from gramtorch.models.patching import evaluating
 
 Example = dict[str, list[int]]
 
@@ -47,7 +48,7 @@ def own_answers(
     require_template(tokenizer)
     if isinstance(prompts, str) or not len(prompts):
         raise ValueError(f"prompts: expected a list of at least one text, got {prompts!r:.40}")
-    speaker: Any = anatomy.unwrap(model)
+    speaker: Any = structure.unwrap(model)
     ends = speaker.generation_config.eos_token_id
     ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
     pad, device = min(ends, default=0), next(speaker.parameters()).device
@@ -91,7 +92,7 @@ def mix(docs: Docs, anchors: Docs, share: float = 0.2, seed: int = 0) -> Any:
 
     if not 0 <= share < 1:
         raise ValueError(f"share: expected a number from 0 to below 1, got {share}")
-    limits, generator = anatomy.Limits(None, None, 0, False), random.Random(seed)
+    limits, generator = structure.Limits(None, None, 0, False), random.Random(seed)
     stream = documents.read("docs", docs, limits, causal=True, truncate=False)
     if count := round(len(stream) * share / (1 - share)):
         pool = documents.read("anchors", anchors, limits, causal=True, truncate=False)

@@ -11,10 +11,10 @@ from typing import Any
 import torch.distributed as dist
 
 import gramkernels
-from gramtorch import job
 from gramtorch.cli import models, outputs, terminal
 from gramtorch.cli.encoding import Encoded, placed_errors
 from gramtorch.cli.records import Record, fingerprint, ids_of
+from gramtorch.job import api
 
 
 def run(
@@ -38,7 +38,7 @@ def run(
         with placed_errors(sources), terminal.progress_bar(share, hidden=rank > 0) as advance:
             options |= recorded | {"progress": advance}
             if top is not None:
-                best = job.top_k(model, sides[0], sides[1], top, **options)
+                best = api.top_k(model, sides[0], sides[1], top, **options)
                 lists = zip(cols, best.indices.tolist(), best.values.tolist(), strict=True)
                 found = (
                     (query, place, i, rows[i], score)
@@ -48,11 +48,11 @@ def run(
                 if rank == 0:
                     outputs.write_table(out, ["query", "rank", "doc", "id", "score"], found)
             elif outputs.is_table(out):
-                gram = job.gram(model, *sides, **options)
+                gram = api.gram(model, *sides, **options)
                 if rank == 0:
                     outputs.write_matrix(out, rows, cols, gram.tolist())
             else:
-                job.write_gram(out, model, *sides, overwrite=True, facts=facts, **options)
+                api.write_gram(out, model, *sides, overwrite=True, facts=facts, **options)
     if rank == 0:
         what = f"each query's top {top}" if top else f"a {len(rows)} × {len(cols)} Gram"
         terminal.say(f"Saved {what} to {out}")

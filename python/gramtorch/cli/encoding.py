@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from gramtorch.cli.records import Record
-from gramtorch.documents import DocumentError
-from gramtorch.texts import encode
+from gramtorch.data.documents import DocumentError
+from gramtorch.data.texts import encode
 
 
 class Encoded(Sequence[dict[str, list[int]]]):

@@ -8,8 +8,9 @@ from rich.console import Console
 import gramtorch
 from gramtorch.cli import models, outputs, plots, records, scores, terminal
 from gramtorch.cli.encoding import Encoded, placed_errors
-from gramtorch.prediction import subsets, validation
+from gramtorch.prediction import validation
 from gramtorch.prediction.validation import Horizon
+from gramtorch.scores import subsets
 
 
 def predict(

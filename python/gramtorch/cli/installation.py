@@ -6,7 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 
 import gramkernels
-from gramkernels.backends import missing
+from gramkernels.backends.selection import missing
 from gramtorch.cli import terminal
 
 
@@ -25,7 +25,7 @@ def report() -> None:
 def _cpu() -> str:
     if problem := missing("cpu"):
         return f"not live. {problem}"
-    from gramkernels import cpu
+    from gramkernels.backends import cpu
 
     return f"live, with {cpu.isa} on {torch.get_num_threads()} threads{_probe('cpu')}"
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
-from gramtorch import anatomy
+from gramtorch.models import structure
 
 
 class Choice(NamedTuple):
@@ -86,7 +86,7 @@ def _with_fresh_adapter(model: Any, choice: Choice) -> Any:
         r=choice.rank,
         lora_alpha=choice.rank,
         target_modules="all-linear",
-        fan_in_fan_out=any(map(anatomy.is_conv1d, model.modules())),
+        fan_in_fan_out=any(map(structure.is_conv1d, model.modules())),
     )
     torch.manual_seed(choice.seed)
     return peft.get_peft_model(model, config)

@@ -43,7 +43,7 @@ def new_folder(chosen: Path | None, default: str) -> Path:
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """CSV under a header, or a JSON array with an object a row."""
-    from gramtorch.tensorfile import drafted
+    from gramtorch.files.tensorfile import drafted
 
     with drafted(path) as draft:
         if path.suffix.lower() == ".json":
@@ -57,7 +57,7 @@ def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]
 
 
 def write_matrix(path: Path, rows: Sequence[str], cols: Sequence[str], values: list[Any]) -> None:
-    from gramtorch.tensorfile import drafted
+    from gramtorch.files.tensorfile import drafted
 
     if path.suffix.lower() == ".csv":
         write_table(

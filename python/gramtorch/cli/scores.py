@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gramkernels import ridge_path
 from gramtorch.cli import outputs, records, terminal
-from gramtorch.gramfile import GramFile
+from gramtorch.files.gramfile import GramFile
 
 _SHOWN_PATH = [0.01, 0.1, 1, 10, 100, 1000]
 

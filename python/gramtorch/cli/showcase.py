@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from gramtorch.cli import compute, models, outputs, plots, records, scores, terminal
-from gramtorch.gramfile import GramFile
+from gramtorch.files.gramfile import GramFile
 
 CORPUS = Path(__file__).with_name("corpus.jsonl")
 SUBSET = [0, 1, 2, 3]

@@ -10,8 +10,8 @@ from torch.optim.adamw import adamw
 
 from gramkernels.riemannion.algebra import normal_form
 from gramkernels.riemannion.step import Layer, NonFiniteError, riemannion_step
-from gramtorch import anatomy
-from gramtorch.anatomy import LoraPair
+from gramtorch.models import structure
+from gramtorch.models.structure import LoraPair
 from gramtorch.optim.working import is_sharded, master_of, put_back, whole, wide_dtype
 
 FORMAT_VERSION = 1
@@ -190,7 +190,7 @@ def _sort_out(items: Any) -> tuple[list[LoraPair], list[Tensor]]:
     tensors: list[Tensor] = []
     for item in [items] if isinstance(items, nn.Module | Tensor) else items:
         if isinstance(item, nn.Module):
-            pairs += anatomy.lora_pairs(item)
+            pairs += structure.lora_pairs(item)
             tensors += (param for param in item.parameters() if param.requires_grad)
         elif isinstance(item, Tensor):
             tensors.append(item)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gramtorch import anatomy
-from gramtorch.anatomy import LoraPair
-from gramtorch.passes.patching import borrowed, replaced
+from gramtorch.models import structure
+from gramtorch.models.patching import borrowed, replaced
+from gramtorch.models.structure import LoraPair
 
 _OVERSAMPLING = 16
 
@@ -83,7 +83,7 @@ def locally_optimal_init(model: nn.Module, loss: Callable[[], Tensor]) -> Start:
             a.copy_(factors[a])
             b.copy_(factors[b])
             base, product = layer.get_base_layer(), scale * new_b @ new_a
-            base.weight -= product.T if anatomy.is_conv1d(base) else product.view_as(base.weight)
+            base.weight -= product.T if structure.is_conv1d(base) else product.view_as(base.weight)
     return Start(model, factors)
 
 
@@ -91,7 +91,7 @@ def _layers(model: nn.Module) -> dict[LoraPair, Any]:
     """The pairs to initialise, each with its PEFT layer."""
     uses = [param for _, param in model.named_parameters(remove_duplicate=False)]
     found = {}
-    for layer, pair in anatomy.lora_layers(model):
+    for layer, pair in structure.lora_layers(model):
         base, (a, b, _) = layer.get_base_layer(), pair
         if layer.lora_variant:
             raise ValueError("model: expected plain LoRA, got a variant such as DoRA")

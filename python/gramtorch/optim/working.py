@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gramtorch.anatomy import loaded_class
+from gramtorch.models.structure import loaded_class
 
 
 def wide_dtype(param: Tensor) -> torch.dtype:

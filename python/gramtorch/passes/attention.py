@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from gramkernels import backend_for
-from gramkernels.attention import causal_attention
-from gramtorch.anatomy import text_config, transformer_of
-from gramtorch.batches import Batch
-from gramtorch.passes.patching import replaced
+from gramkernels.layers.attention import causal_attention
+from gramtorch.data.batches import Batch
+from gramtorch.models.patching import replaced
+from gramtorch.models.structure import text_config, transformer_of
 
 _NAME = "gramkernels_packed"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}

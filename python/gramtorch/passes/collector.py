@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import gramkernels
-from gramtorch.batches import Batch
-from gramtorch.gradients import Block, Factors, Gradients, Schema
+from gramtorch.data.batches import Batch
+from gramtorch.passes.gradients import Block, Factors, Gradients, Schema
 from gramtorch.passes.matmul import linear
 
 

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, nn
 
 import gramkernels
-from gramtorch import anatomy, batches, documents
-from gramtorch.budget import Budget, activation_bytes, total_bytes
-from gramtorch.documents import Docs, Document
-from gramtorch.gradients import Gradients, Schema
+from gramtorch.data import batches, documents
+from gramtorch.data.documents import Docs, Document
+from gramtorch.models import structure
+from gramtorch.models.patching import borrowed
+from gramtorch.passes.budget import Budget, activation_bytes, total_bytes
 from gramtorch.passes.collector import Receiver
+from gramtorch.passes.gradients import Gradients, Schema
 from gramtorch.passes.losses import Loss, LossFn
-from gramtorch.passes.patching import borrowed
 from gramtorch.passes.route import Route
 from gramtorch.passes.selfcheck import choose_route, probe_documents
-from gramtorch.team import Team
+from gramtorch.ranks import Team
 
 Progress = Callable[[int], object]
 Settle = Callable[[bool], None] | None
@@ -42,7 +43,7 @@ class Engine:
         self.route, self.docs, self.queries, self._progress = route, docs, queries, progress
         self.model, self.team = route.loss.model, team
         self._regime, self._too_many_tokens = _regime(self.model), math.inf
-        params = anatomy.trainable(self.model)
+        params = structure.trainable(self.model)
         device = next(iter(params.values())).device
         total = total_bytes(memory, device, team.neighbours)
         self._total = min(team.each(lambda: total))
@@ -58,7 +59,7 @@ class Engine:
 
     def lay_out(self, factored: Sequence[str]) -> None:
         """Hold the gradients of these parameters as `Factors`, and the others' dense."""
-        params, everything = anatomy.trainable(self.model), self.docs + (self.queries or [])
+        params, everything = structure.trainable(self.model), self.docs + (self.queries or [])
         self.schema = Schema(params, {params[name] for name in factored})
         self.budget = Budget(self._total, self.schema, everything, self._per_token)
 
@@ -171,8 +172,8 @@ def open_engine(
     team: Team | None = None,
 ) -> Iterator[Engine]:
     """Check the documents, borrow the model, and choose its route."""
-    model = anatomy.unwrap(model)
-    params, loss = anatomy.trainable(model), Loss(model, reduction, loss_fn)
+    model = structure.unwrap(model)
+    params, loss = structure.trainable(model), Loss(model, reduction, loss_fn)
     with borrowed(model, params.values()), ExitStack() as stack:
         rules = {"causal": loss.causal, "truncate": truncate}
         rows = documents.read("docs", docs, loss.limits, **rules)
@@ -185,7 +186,7 @@ def open_engine(
 
 def _regime(model: nn.Module) -> Callable[[int], Hashable]:
     """LongRoPE picks its frequencies by the longest document of a batch. No probe would show it."""
-    rope = getattr(anatomy.text_config(model), "rope_parameters", None) or {}
+    rope = getattr(structure.text_config(model), "rope_parameters", None) or {}
     settings = [rope, *(value for value in rope.values() if isinstance(value, dict))]
     switches = [
         setting["original_max_position_embeddings"]

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gramtorch.anatomy import transformer_of
+from gramtorch.models.patching import has_hooks
+from gramtorch.models.structure import transformer_of
 from gramtorch.passes.linear import LinearTap, is_plain_linear
 from gramtorch.passes.matmul import compute_dtype, linear
-from gramtorch.passes.patching import has_hooks
 
 # Logits formed at once: an L2-sized slice for each core on a CPU, enough to fill a GPU.
 _LOGITS = {"cpu": 1 << 20}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gramtorch.anatomy import is_conv1d, is_stock_linear
+from gramtorch.models.structure import is_conv1d, is_stock_linear
 from gramtorch.passes.collector import Receiver
 from gramtorch.passes.matmul import compute_dtype, linear
 

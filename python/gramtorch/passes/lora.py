@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gramtorch.anatomy import loaded_class
+from gramtorch.models.patching import has_hooks
+from gramtorch.models.structure import loaded_class
 from gramtorch.passes.linear import LinearTap, Step, is_plain_linear
 from gramtorch.passes.matmul import linear
-from gramtorch.passes.patching import has_hooks
 
 
 def is_plain_lora(layer: Any) -> bool:

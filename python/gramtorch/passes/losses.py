@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gramtorch import anatomy
-from gramtorch.batches import Batch
-from gramtorch.documents import IGNORED
+from gramtorch.data.batches import Batch
+from gramtorch.data.documents import IGNORED
+from gramtorch.models import structure
+from gramtorch.models.patching import forwards
 from gramtorch.passes import head
 from gramtorch.passes.linear import LinearTap
-from gramtorch.passes.patching import forwards
 
 LossFn = Callable[[Any, dict[str, Tensor]], Tensor]
 
@@ -22,9 +22,9 @@ class Loss:
         if reduction not in ("mean", "sum"):
             raise ValueError(f"reduction: expected 'mean' or 'sum', got {reduction!r}")
         self.model, self.reduction, self.loss_fn = model, reduction, loss_fn
-        self.limits = anatomy.limits(model)
+        self.limits = structure.limits(model)
         self.device = next(model.parameters()).device
-        transformer = anatomy.transformer_of(model)
+        transformer = structure.transformer_of(model)
         self._is_transformers = transformer is not None and hasattr(model, "config")
         headless = transformer is not None and transformer.get_output_embeddings() is None
         if self.causal and self._is_transformers and (headless or self.limits.encoder_decoder):

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gramtorch.batches import Batch
-from gramtorch.documents import Document
-from gramtorch.gradients import Gradients, Schema
+from gramtorch.data.batches import Batch
+from gramtorch.data.documents import Document
+from gramtorch.models.patching import forwards
 from gramtorch.passes import attention
 from gramtorch.passes.collector import Collector, Receiver
+from gramtorch.passes.gradients import Gradients, Schema
 from gramtorch.passes.head import find_head
 from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.losses import Loss
-from gramtorch.passes.patching import forwards
 from gramtorch.passes.taps import Taps
 
 

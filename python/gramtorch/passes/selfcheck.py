@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gramtorch.documents import Document
-from gramtorch.gradients import Gradients, Products, Schema, formed
+from gramtorch.data.documents import Document
+from gramtorch.passes.gradients import Gradients, Products, Schema, formed
 from gramtorch.passes.losses import HeadError, Loss, LossShapeError
 from gramtorch.passes.matmul import compute_dtype
 from gramtorch.passes.route import Route, ladder

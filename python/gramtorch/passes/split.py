@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from gramtorch.models.patching import replaced
 from gramtorch.passes.collector import Collector
-from gramtorch.passes.patching import replaced
 
 
 class SplitTap:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gramtorch.anatomy import loaded_class
+from gramtorch.models.structure import loaded_class
 from gramtorch.passes.collector import Collector, Receiver
 from gramtorch.passes.linear import LinearTap, is_plain_linear
 from gramtorch.passes.lora import LoraTap, is_plain_lora

@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from gramtorch import anatomy
-from gramtorch.gradients import Gradients
+from gramtorch.files.folder import Folder
+from gramtorch.models import structure
 from gramtorch.passes.engine import Engine
+from gramtorch.passes.gradients import Gradients
 from gramtorch.preconditioners import optimizers
 from gramtorch.preconditioners.adam import adam
 from gramtorch.preconditioners.ekfac import ekfac
@@ -17,7 +18,6 @@ from gramtorch.preconditioners.frozen import Preconditioner, Root
 from gramtorch.preconditioners.muon import muon
 from gramtorch.preconditioners.riemannion import riemannion
 from gramtorch.preconditioners.sample import Sample
-from gramtorch.storage.folder import Folder
 
 Precond = str | os.PathLike[str] | Preconditioner | torch.optim.Optimizer
 
@@ -35,8 +35,8 @@ def resolve(
     """The preconditioner, or the name of one that must be estimated from documents."""
     if isinstance(precond, str) and precond in ESTIMATORS:
         return precond
-    model = anatomy.unwrap(model)
-    params = params or anatomy.trainable(model)
+    model = structure.unwrap(model)
+    params = params or structure.trainable(model)
     if isinstance(precond, Preconditioner):
         found = precond
     elif isinstance(precond, torch.optim.Optimizer):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gramtorch.gradients import Factors, formed
+from gramtorch.passes.gradients import Factors, formed
 from gramtorch.preconditioners.frozen import Root
 from gramtorch.preconditioners.sample import Sample
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import gramkernels
-from gramtorch import anatomy
-from gramtorch.gradients import Block, Factors, Gradients
+from gramtorch.models import structure
+from gramtorch.passes.gradients import Block, Factors, Gradients
 from gramtorch.preconditioners.adam import squares
 from gramtorch.preconditioners.frozen import Root
 from gramtorch.preconditioners.sample import Sample, Sums, add_term
@@ -48,7 +48,7 @@ def _inverse(mean_square: Tensor) -> Tensor:
 def _covariances(sample: Sample) -> Sums:
     """For each linear layer's weight, the sums over tokens on its row side and its column side."""
     engine = sample.engine
-    embeddings, dtype = anatomy.embedding_weights(engine.model), engine.schema.dtype
+    embeddings, dtype = structure.embedding_weights(engine.model), engine.schema.dtype
     # A batch that fails runs again, so its signals count only once it has succeeded.
     seen: list[tuple[str, Tensor]] = []
     kept: list[tuple[str, Tensor]] = []
@@ -70,13 +70,13 @@ def _covariances(sample: Sample) -> Sums:
             return output
         x = args[0].detach()
         output = output.clone()  # A hook on a view is lost if the model then changes it in place.
-        flipped = anatomy.is_conv1d(module)
+        flipped = structure.is_conv1d(module)
         output.register_hook(lambda dy: add(block, x, dy) if flipped else add(block, dy, x))
         return output
 
     with ExitStack() as stack:
         module: Any
-        for module in filter(anatomy.is_linear, engine.model.modules()):
+        for module in filter(structure.is_linear, engine.model.modules()):
             block = engine.schema.blocks.get(module.weight)
             if block is None or block.param in embeddings:
                 continue

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from gramtorch import tensorfile
-from gramtorch.gradients import Block, Factors, Gradients, Schema
+from gramtorch.files import tensorfile
+from gramtorch.passes.gradients import Block, Factors, Gradients, Schema
 from gramtorch.passes.matmul import linear
 
 Held = TypeVar("Held", Tensor, Factors)

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from gramtorch import anatomy
-from gramtorch.gradients import Block, Factors, formed
+from gramtorch.models import structure
+from gramtorch.passes.gradients import Block, Factors, formed
 from gramtorch.preconditioners.adam import diagonal, squares
 from gramtorch.preconditioners.frozen import Root
 from gramtorch.preconditioners.sample import Sample, Statistic
@@ -14,7 +14,7 @@ from gramtorch.preconditioners.sample import Sample, Statistic
 
 def muon(sample: Sample) -> dict[str, Root]:
     model, schema = sample.engine.model, sample.engine.schema
-    embeddings = anatomy.embedding_weights(model)
+    embeddings = structure.embedding_weights(model)
     kernels = {
         m.weight for m in model.modules() if isinstance(m, nn.Conv1d | nn.Conv2d | nn.Conv3d)
     }

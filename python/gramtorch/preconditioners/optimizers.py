@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gramtorch import anatomy
-from gramtorch.gradients import Block
+from gramtorch.models import structure
 from gramtorch.optim.riemannion import Riemannion, pairs_of
+from gramtorch.passes.gradients import Block
 from gramtorch.preconditioners.adam import diagonal
 from gramtorch.preconditioners.frozen import Preconditioner, Root
 from gramtorch.preconditioners.riemannion import tangent_roots
@@ -73,7 +73,7 @@ def from_checkpoint(model: nn.Module, path: Path) -> Preconditioner:
             f"precond: expected an optimizer's state of tensors and plain data in {path}, "
             f"got {type(error).__name__} on reading it"
         ) from error
-    params = anatomy.trainable(model)
+    params = structure.trainable(model)
     names = _names(model, groups)
     found = {
         name: (group, states.get(number, {}))
@@ -91,7 +91,7 @@ def _names(model: nn.Module, groups: list[State]) -> list[list[str]]:
         return [group["param_names"] for group in groups]
     from transformers import Trainer
 
-    decayed, names = set(Trainer.get_decay_parameter_names(None, model)), anatomy.trainable(model)
+    decayed, names = set(Trainer.get_decay_parameter_names(None, model)), structure.trainable(model)
     ours = [[name for name in names if (name in decayed) == decays] for decays in (True, False)]
     expected, sizes = [len(own) for own in ours], [len(group["params"]) for group in groups]
     if sizes != expected:

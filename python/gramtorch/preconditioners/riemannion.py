@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from gramtorch import anatomy
+from gramtorch.models import structure
 from gramtorch.preconditioners.adam import diagonal, squares
 from gramtorch.preconditioners.frozen import Root
 from gramtorch.preconditioners.sample import Sample
@@ -17,12 +17,12 @@ from gramtorch.preconditioners.sample import Sample
 
 def riemannion(sample: Sample) -> dict[str, Root]:
     schema = sample.engine.schema
-    tangents = tangent_roots(anatomy.lora_pairs(sample.engine.model))
+    tangents = tangent_roots(structure.lora_pairs(sample.engine.model))
     means = sample.means({block: squares for block in schema if block.param not in tangents})
     return {b.name: diagonal(means[b]) if b in means else tangents[b.param] for b in schema}
 
 
-def tangent_roots(pairs: Iterable[anatomy.LoraPair]) -> dict[Tensor, Root]:
+def tangent_roots(pairs: Iterable[structure.LoraPair]) -> dict[Tensor, Root]:
     roots = {}
     for a, b, scale in pairs:
         dtype = torch.promote_types(a.dtype, torch.float32)

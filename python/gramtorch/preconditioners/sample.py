@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gramtorch.gradients import Block, Factors, Gradients
+from gramtorch.files.folder import Folder
 from gramtorch.passes.engine import Engine
-from gramtorch.storage.folder import Folder
+from gramtorch.passes.gradients import Block, Factors, Gradients
 
 #: A sum over a few documents' gradients of one block.
 Statistic = Callable[[Tensor | Factors], Tensor]

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from gramkernels.ops.ridge import Subsets
-from gramtorch import anatomy
-from gramtorch.documents import Docs
+from gramtorch.data.documents import Docs
+from gramtorch.models import structure
 from gramtorch.passes.engine import Progress
 from gramtorch.passes.losses import LossFn
 from gramtorch.passes.matmul import compute_dtype
 from gramtorch.prediction.linearised import Linear, linearise
 from gramtorch.prediction.replay import VECTORS, replay
-from gramtorch.prediction.subsets import as_lists
 from gramtorch.prediction.training import Recipe, Trainee, open_trainee
+from gramtorch.scores.subsets import as_lists
 
 # An error of 10% in the changes costs under 0.01 of rank correlation.
 _TOLERANCE = 0.1
@@ -139,5 +139,5 @@ def _turns(trainee: Trainee, move: Tensor) -> bool:
     return any(
         torch.linalg.matrix_norm(change[b].flatten(1), 2)
         > _TOLERANCE * torch.linalg.matrix_norm(start[b].flatten(1), -2)
-        for _, b, _ in anatomy.lora_pairs(trainee.engine.model)
+        for _, b, _ in structure.lora_pairs(trainee.engine.model)
     )

@@ -8,12 +8,12 @@ from torch import Tensor
 
 import gramkernels
 from gramtorch import predictors
-from gramtorch.documents import Document
-from gramtorch.gradients import Factors, Gradients
+from gramtorch.data.documents import Document
+from gramtorch.job import sinks, streaming
+from gramtorch.job.features import Features
+from gramtorch.passes.gradients import Factors, Gradients
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.prediction.training import Trainee
-from gramtorch.scale import sinks, streaming
-from gramtorch.scale.features import Features
 
 _TRIAL_RATE = 1e-3
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gramtorch import anatomy
+from gramtorch.models import structure
 from gramtorch.passes.collector import Receiver
 from gramtorch.prediction.training import Trainee
 
@@ -80,7 +80,7 @@ def _replay_products(trainee: Trainee, members: Sequence[int], lengths: list[flo
 
     So a stride holds G = dyᵀ x, not the factors' gradients, and takes several steps on it.
     """
-    optimizers, pairs = trainee.optimizers(), list(anatomy.lora_pairs(trainee.engine.model))
+    optimizers, pairs = trainee.optimizers(), list(structure.lora_pairs(trainee.engine.model))
     for length in lengths:
         signals = _Signals()
         if not math.isfinite(trainee.backward(members, signals)):
@@ -104,7 +104,7 @@ class _Signals(Receiver):
         super().add_factors(param, left, right, bounds)
         self._seen[param].append((left, right))
 
-    def of(self, pair: anatomy.LoraPair) -> tuple[Tensor, ...]:
+    def of(self, pair: structure.LoraPair) -> tuple[Tensor, ...]:
         """dy and x, or nothing for a pair that no linear tap sees."""
         sides = (
             [dy for dy, _ in self._seen.pop(pair.b, [])],

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from gramkernels.ops.ridge import Subsets
-from gramtorch.digests import digest
-from gramtorch.documents import Docs
+from gramtorch.data.documents import Docs
+from gramtorch.files.digests import digest
+from gramtorch.files.folder import Folder
+from gramtorch.job import identity
 from gramtorch.passes.engine import Progress
 from gramtorch.passes.losses import LossFn
 from gramtorch.prediction import runs as stored
 from gramtorch.prediction.runs import Runs
-from gramtorch.prediction.subsets import as_lists
 from gramtorch.prediction.training import Recipe, Trainee, check_rate, open_trainee
-from gramtorch.storage import identity
-from gramtorch.storage.folder import Folder
+from gramtorch.scores.subsets import as_lists
 
 
 class NotLearnedWarning(UserWarning):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gramtorch.storage.folder import Folder
-from gramtorch.tensorfile import Format
+from gramtorch.files.folder import Folder
+from gramtorch.files.tensorfile import Format
 
 FORMAT = Format("gramkernels.runs", 1)
 

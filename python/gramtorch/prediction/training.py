@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gramtorch import anatomy
-from gramtorch.documents import Docs
+from gramtorch.data.documents import Docs
+from gramtorch.models import structure
 from gramtorch.optim.riemannion import Riemannion
 from gramtorch.passes.collector import Receiver
 from gramtorch.passes.engine import Engine, open_engine
@@ -58,7 +58,7 @@ class Trainee:
             return [torch.optim.SGD(self.params, lr, foreach=True)]
         if name == "riemannion":
             return [Riemannion(model, lr)]
-        embeddings = anatomy.embedding_weights(model)
+        embeddings = structure.embedding_weights(model)
         hidden = (p for p in self.params if p.ndim == 2 and p not in embeddings)
         matrices = dict.fromkeys(hidden if name == "muon" else ())
         others = [param for param in self.params if param not in matrices]
@@ -131,7 +131,7 @@ class Trainee:
             own, old, new = (
                 dict(zip(self.params, self.split(v), strict=True)) for v in (change, origin, target)
             )
-            for a, b, _ in anatomy.lora_pairs(self.engine.model):
+            for a, b, _ in structure.lora_pairs(self.engine.model):
                 moves = _tangent(*(side[p].flatten(1) for side in (old, new) for p in (a, b)))
                 for param, part in zip((a, b), moves, strict=True):
                     own[param].copy_(part.view(param.shape))

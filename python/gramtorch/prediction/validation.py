@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gramtorch import job, predictors
-from gramtorch.documents import Docs
+from gramtorch import predictors
+from gramtorch.data.documents import Docs
+from gramtorch.job import api
 from gramtorch.passes.engine import open_engine
 from gramtorch.prediction.forecast import predict
 from gramtorch.prediction.runs import Runs
-from gramtorch.prediction.scoring import LDS, lds
+from gramtorch.scores.lds import LDS, lds
 
 LAMBDAS = torch.logspace(-5, 5, 21, dtype=torch.float64)
 FIXED = "ridge, λ₀ = 40"
@@ -45,7 +46,7 @@ def validate(
     """
     optimizer, lr, subsets = runs.config["optimizer"], runs.config["lr"], runs.subsets
     options = {"reduction": "mean", "loss_fn": None, "memory": None, "truncate": False} | options
-    gram = job.gram(model, docs, precond=preconditioner_of(optimizer), **options).cpu()
+    gram = api.gram(model, docs, precond=preconditioner_of(optimizer), **options).cpu()
     with open_engine(model, docs, **options) as engine:
         loss = float(engine.losses(engine.docs).abs().mean())
     path, half = predictors.ridge(gram, subsets, LAMBDAS), len(subsets) // 2

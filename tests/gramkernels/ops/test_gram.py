@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from gramkernels import cpu, gram
+from gramkernels import gram
+from gramkernels.backends import cpu
 from tests.support.layers import DTYPES, assert_close
 
 

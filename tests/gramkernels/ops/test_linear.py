@@ -3,8 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gramkernels import Kron, linear_features, linear_gram, pairs
-from gramkernels.batch import Signals
+from gramkernels import Kron, linear_features, linear_gram
+from gramkernels.ops import pairs
+from gramkernels.ops.batch import Signals
 from tests.support.layers import (
     DTYPES,
     KINDS,

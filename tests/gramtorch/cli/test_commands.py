@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import gramtorch
 from gramtorch.cli import app, models
-from gramtorch.gramfile import GramFile
+from gramtorch.files.gramfile import GramFile
 from tests.support.layers import error
 from tests.support.models import base_model, loop_gram, with_lora
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gramtorch
-from gramkernels import cpu
+from gramkernels.backends import cpu
 from tests.support.layers import error
 from tests.support.models import documents, loop_gram, lora_model
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gramtorch
-from gramtorch import anatomy
+from gramtorch.models import structure
 from tests.support.layers import error
 from tests.support.models import (
     base_model,
@@ -50,7 +50,7 @@ def signals(model, docs):
         seen.setdefault(f"{name}.weight", (module, []))[1].append((args[0], output))
 
     for name, module in model.named_modules():
-        if anatomy.is_linear(module) and module.weight.requires_grad:
+        if structure.is_linear(module) and module.weight.requires_grad:
             module.register_forward_hook(lambda *args, name=name: keep(name, *args))
     for doc in docs:
         mean_loss(model, doc).backward()
@@ -58,7 +58,7 @@ def signals(model, docs):
     for name, (module, calls) in seen.items():
         x = torch.cat([x.detach().flatten(0, -2) for x, _ in calls]).double()
         dy = torch.cat([y.grad.flatten(0, -2) for _, y in calls]).double()
-        found[name] = (x, dy) if anatomy.is_conv1d(module) else (dy, x)
+        found[name] = (x, dy) if structure.is_conv1d(module) else (dy, x)
     return found
 
 
@@ -140,7 +140,7 @@ def test_riemannion(make):
 def test_riemannion_ignores_the_factoring_and_leaves_the_rest_to_adam():
     model = lora_model()
     tangent = inner_products(projected_gradients(model))
-    for a, b, _ in anatomy.lora_pairs(model):
+    for a, b, _ in structure.lora_pairs(model):
         change = torch.randn(4, 4) + 3 * torch.eye(4)
         a.data, b.data = torch.linalg.solve(change, a.data), b.data @ change
     model.base_model.model.model.norm.weight.requires_grad_()

@@ -1,0 +1,1 @@
+"""The back ends: what each provides, which one runs, and their code."""

@@ -1,0 +1,82 @@
+"""Which back end runs an op."""
+
+import functools
+import importlib
+import importlib.util
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from gramkernels.backends.interface import Kernels
+
+# name: (its module, what that module needs)
+_BACKENDS = {
+    "cpu": ("gramkernels.backends.cpu", "gramkernels._C"),
+    "triton": ("gramkernels.backends.gpu.launch", "triton"),
+}
+_DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
+_chosen: ContextVar[str | None] = ContextVar("gramkernels_backend", default=None)
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's ops on "cpu" (C++), "triton" or "reference" (plain torch).
+
+    float64 input always takes the reference.
+    """
+    if name != "reference":
+        if name not in _BACKENDS:
+            raise ValueError(f"backend: expected 'cpu', 'triton' or 'reference', got {name!r}")
+        if problem := missing(name):
+            raise RuntimeError(problem)
+    token = _chosen.set(name)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def backend_for(tensor: Tensor) -> str:
+    """The name of the back end that would run an op on `tensor`."""
+    if tensor.dtype == torch.float64:
+        return "reference"
+    device, name = tensor.device.type, _chosen.get()
+    default = _DEFAULTS.get(device, "reference")
+    if name is None:
+        if default != "reference" and (problem := missing(default)):
+            warnings.warn(f"{problem} The slower reference runs instead.", stacklevel=2)
+            return "reference"
+        return default
+    if name in ("reference", default):
+        return name
+    if name == "triton" and device == "cpu" and _load(name).INTERPRETED:  # type: ignore[attr-defined]
+        return name
+    expected = "the CPU" if name == "cpu" else "a GPU (or on the CPU with TRITON_INTERPRET=1)"
+    raise ValueError(f"backend {name!r}: expected tensors on {expected}, got {tensor.device}")
+
+
+def kernels_for(tensor: Tensor) -> Kernels | None:
+    """The kernels for `tensor`, or None where the reference runs."""
+    name = backend_for(tensor)
+    return None if name == "reference" else _load(name)
+
+
+@functools.cache
+def _load(name: str) -> Kernels:
+    return cast(Kernels, importlib.import_module(_BACKENDS[name][0]))
+
+
+@functools.cache
+def missing(name: str) -> str | None:
+    needs = _BACKENDS[name][1]
+    if importlib.util.find_spec(needs):
+        return None
+    remedy = (
+        "Install again with a C++17 compiler on the path" if name == "cpu" else "Install Triton"
+    )
+    return f"The {name!r} back end needs {needs}, which is not installed. {remedy}."

@@ -1,0 +1,1 @@
+"""Fused layers that speed up a model's forward and backward pass."""

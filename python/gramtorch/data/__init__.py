@@ -1,0 +1,1 @@
+"""Documents, their batches, and the texts that they are made from."""

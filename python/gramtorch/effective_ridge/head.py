@@ -1,0 +1,73 @@
+"""A linear head, plain or with LoRA adapters: its weight, its targets and a penalty's gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gramtorch.data.documents import IGNORED
+from gramtorch.models.structure import loaded_class
+
+
+class Head:
+    def __init__(self, module: Any) -> None:
+        if isinstance(module, loaded_class("peft.utils.other", "ModulesToSaveWrapper")):
+            module = module.modules_to_save[module.active_adapters[0]]
+        self._adapted = isinstance(module, loaded_class("peft.tuners.lora.layer", "Linear"))
+        self._module, self.base = module, module.get_base_layer() if self._adapted else module
+        if not isinstance(self.base, nn.Linear) or getattr(module, "lora_variant", None):
+            raise TypeError(
+                f"linear: expected nn.Linear, or one with plain LoRA, got {type(module).__name__}"
+            )
+        self.outputs, self.inputs = self.base.weight.shape
+
+    def weight(self) -> Tensor:
+        """(outputs, inputs), adapters included."""
+        layer, weight = self._module, self.base.weight
+        if self._adapted and not (layer.merged or layer.disable_adapters):
+            for name in filter(layer.lora_A.__contains__, layer.active_adapters):
+                a, b = layer.lora_A[name].weight, layer.lora_B[name].weight
+                weight = torch.addmm(weight.to(a.dtype), b, a, alpha=layer.scaling[name])
+        return weight
+
+    def penalise(self, strength: float) -> None:
+        """Add the gradient of strength · ‖weight‖² / 2 to whatever trains."""
+        weight = self.base.weight
+        if not self._adapted and weight.is_leaf and weight.grad is not None:
+            weight.grad.add_(weight.detach(), alpha=strength)
+            return
+        params = [param for param in self._module.parameters() if param.grad is not None]
+        with torch.enable_grad(), torch.autocast(weight.device.type, enabled=False):
+            weight = self.weight()
+        if params and weight.requires_grad:
+            grads = torch.autograd.grad(weight, params, weight * strength, allow_unused=True)
+            for param, grad in zip(params, grads, strict=True):
+                if grad is not None:
+                    param.grad.add_(grad)
+
+    def check(self, h: Tensor, y: Tensor) -> bool:
+        """Whether `y` holds class labels. Shapes alone are checked."""
+        if h.shape[-1:] != (self.inputs,):
+            raise ValueError(f"h: expected shape (..., {self.inputs}), got {tuple(h.shape)}")
+        rows = h.shape[:-1]
+        if y.shape == rows and (self.outputs == 1 or not y.is_floating_point()):
+            return self.outputs > 1
+        if y.shape != (*rows, self.outputs):
+            raise ValueError(
+                f"y: expected shape {(*rows, self.outputs)}, or integer labels of shape "
+                f"{tuple(rows)}, got {tuple(y.shape)}"
+            )
+        return False
+
+    def are_labels(self, y: Tensor) -> bool:
+        low, high = y.aminmax() if y.numel() else (0, 0)
+        return int(high) < self.outputs and (int(low) >= 0 or not y[y < 0].ne(IGNORED).any())
+
+    def rows(self, h: Tensor, y: Tensor, labels: bool) -> tuple[Tensor, Tensor]:
+        """Two matrices. Labels become one-hot, and rows labelled -100 are left out."""
+        h = h.reshape(-1, self.inputs)
+        if not labels:
+            return h, y.reshape(-1, self.outputs)
+        kept = y.flatten() != IGNORED
+        return h[kept], functional.one_hot(y.flatten()[kept].long(), self.outputs)

@@ -1,0 +1,1 @@
+"""Digests, versioned tensor files, and the folders that make a job resumable."""

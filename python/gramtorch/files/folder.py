@@ -1,0 +1,85 @@
+"""A folder of checksummed safetensors files, with one writer, that belongs to one set of inputs."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from gramtorch.files.digests import digest
+from gramtorch.files.tensorfile import DRAFT, Format, VersionError
+
+_MANIFEST, _LOCK = "manifest", "writer.lock"
+Contents = tuple[dict[str, Tensor], dict[str, Any]]
+
+
+class Folder:
+    def __init__(self, path: str | os.PathLike[str], kind: Format) -> None:
+        self.path, self._format = Path(path), kind
+
+    def file(self, name: str) -> Path:
+        return self.path / f"{name}.safetensors"
+
+    def names(self, prefix: str) -> list[str]:
+        return sorted(file.stem for file in self.path.glob(f"{prefix}*.safetensors"))
+
+    def put(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+        sums = {"checksum": digest(tensors), "facts_checksum": digest({}, facts)}
+        self._format.write(self.file(name), tensors, {**facts, **sums})
+
+    def get(self, name: str, *, check: bool = True) -> Contents:
+        """The tensors map the file. Without `check` they are not read, and only the facts are."""
+        try:
+            tensors, facts = self._format.read(self.file(name), mapped=True)
+        except VersionError:
+            raise
+        except ValueError:
+            tensors, facts = {}, {}
+        whole, own = facts.pop("checksum", None), facts.pop("facts_checksum", None)
+        if own != digest({}, facts) or (check and whole != digest(tensors)):
+            remedy = "Use a new folder" if name == _MANIFEST else "Delete it to compute it again"
+            raise ValueError(
+                f"{self.file(name)} is damaged: it does not match its checksum. {remedy}."
+            )
+        return tensors, facts
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Be the one writer. The lock ends with the process, however that ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        others = [e.name for e in self.path.iterdir() if e.name != _LOCK and e.name[0] != "."]
+        if others and not self.file(_MANIFEST).exists():
+            raise ValueError(
+                f"store: expected a store or an empty folder, got {self.path} with {others[0]!r}"
+            )
+        try:
+            held = FileLock(self.path / _LOCK, timeout=0).acquire()
+        except Timeout:
+            raise OSError(
+                f"store: {self.path} is locked, because another job is writing to it"
+            ) from None
+        with held:
+            for draft in self.path.glob(f"{DRAFT}*"):
+                shutil.rmtree(draft)
+            yield
+
+    def manifest(self) -> Contents | None:
+        return self.get(_MANIFEST) if self.file(_MANIFEST).exists() else None
+
+    def claim(self, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+        self.put(_MANIFEST, tensors, facts)
+
+    def refusal(self, what: str) -> ValueError:
+        return ValueError(
+            f"store: {self.path} was made from other inputs: {what}. Use a new folder."
+        )
+
+    def compare(self, stored: Mapping[str, Any], key: Mapping[str, Any]) -> None:
+        for name, value in key.items():
+            if stored.get(name) != value:
+                shown = f" was {stored.get(name)!r}, and is now {value!r}"
+                raise self.refusal(name + (shown if len(shown) < 70 else " changed"))

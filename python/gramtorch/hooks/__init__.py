@@ -1,0 +1,1 @@
+"""Grams from a backward pass that the user makes."""

@@ -1,0 +1,70 @@
+"""What a job's results depend on, so that a store from other inputs is refused."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gramtorch.data.documents import Document
+from gramtorch.files.digests import digest
+from gramtorch.files.folder import Folder
+from gramtorch.models import structure
+from gramtorch.passes.engine import Engine
+from gramtorch.passes.gradients import Products
+from gramtorch.passes.matmul import compute_dtype
+
+_WITNESSES = 2
+
+
+def settings(engine: Engine) -> dict[str, Any]:
+    """The weights and the loss."""
+    model, loss = engine.model, engine.route.loss
+    state = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
+    scales = [pair.scale for pair in structure.lora_pairs(model)]
+    return {
+        "weights": digest(state, scales),
+        "trainable parameters": digest({}, [block.name for block in engine.schema]),
+        "matmul type": str(compute_dtype(engine.schema.like)),
+        "reduction": loss.reduction if loss.causal else "loss_fn",
+    }
+
+
+def of_documents(docs: Sequence[Document]) -> str:
+    return digest({}, [doc.key for doc in docs])
+
+
+def admit(folder: Folder, engine: Engine, key: Mapping[str, Any], **notes: Any) -> None:
+    """Claim a new folder, with `notes` in its manifest, or check an old one against `key`.
+
+    No hash sees a `loss_fn` or the model's code, so a few documents' losses and gradient norms
+    are kept as witnesses, and computed again.
+    """
+    found = folder.manifest()
+    if found is None:
+        docs = engine.docs[:_WITNESSES]
+        facts = {**key, **notes, "witnesses": [doc.key for doc in docs]}
+        folder.claim({"testimony": _testimony(engine, docs)}, facts)
+        return
+    tensors, facts = found
+    folder.compare(facts, key)
+    known = {doc.key: doc for doc in engine.docs if doc.key in facts["witnesses"]}
+    if known.keys() != set(facts["witnesses"]):
+        raise folder.refusal("some of its documents are missing or changed")
+    now = _testimony(engine, [known[witness] for witness in facts["witnesses"]])
+    narrow = any(compute_dtype(p).itemsize < 4 for p in engine.model.parameters())
+    if not torch.allclose(now, tensors["testimony"], rtol=0.05 if narrow else 1e-3, atol=1e-6):
+        raise folder.refusal("the loss or the model's configuration changed")
+
+
+def _testimony(engine: Engine, docs: Sequence[Document]) -> Tensor:
+    products, rows = Products(engine.schema, {}, lambda block: ""), []
+    for doc in docs:
+        outcome = engine.route.run(engine.schema, [doc], engine.schema.allocate(1))
+        norm = products.squared_norms(outcome.gradients).sqrt()
+        rows.append(torch.cat([outcome.losses.double().cpu(), norm.double().cpu()]))
+        if not rows[-1].isfinite().all():
+            raise doc.error(
+                "expected a finite loss and gradient, got a non-finite one (NaN or inf)"
+            )
+    return torch.stack(rows)

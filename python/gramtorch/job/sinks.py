@@ -1,0 +1,111 @@
+"""Where a job's tiles go: a table, a file, each query's best documents, or ridge scores."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import gramkernels
+from gramtorch.files import gramfile
+from gramtorch.files.tensorfile import drafted
+from gramtorch.job.features import Tile
+
+
+class Shape(NamedTuple):
+    rows: int
+    cols: int
+    keys: list[str]
+    like: Tensor  # the result's type and device
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.cols * len(self.keys) * self.like.itemsize
+
+
+def _blocks(tiles: Iterable[Tile]) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+    """Each key, row indices, column indices and values, with the mirror images."""
+    for tile in tiles:
+        rows, cols = torch.tensor(tile.rows), torch.tensor(tile.cols)
+        for key, part in tile.parts.items():
+            yield key, rows, cols, part
+            if tile.mirrored:
+                yield key, cols, rows, part.T
+
+
+def table(shape: Shape, tiles: Iterable[Tile]) -> dict[str, Tensor]:
+    parts = {key: shape.like.new_empty(shape.rows, shape.cols) for key in shape.keys}
+    for key, rows, cols, values in _blocks(tiles):
+        parts[key][rows[:, None], cols] = values.to(shape.like.device)
+    return parts
+
+
+def write(path: Path, facts: Mapping[str, Any], shape: Shape, tiles: Iterable[Tile]) -> None:
+    """A Gram file. safetensors writes only whole tensors, so the rows are put in place here."""
+    size = shape.like.itemsize
+    entry = {"dtype": f"F{8 * size}", "shape": shape[:2], "data_offsets": [0, shape.nbytes]}
+    header = json.dumps({"__metadata__": gramfile.FORMAT.metadata(facts), "gram": entry}).encode()
+    header += b" " * (-len(header) % 8)
+    with drafted(path) as draft, draft.open("wb") as file:
+        start = file.write(len(header).to_bytes(8, "little") + header)
+        for _, rows, cols, values in _blocks(tiles):
+            cols, order = cols.sort()
+            ends = [0, *((cols.diff() > 1).nonzero()[:, 0] + 1).tolist(), len(cols)]
+            runs = [(int(cols[a]), slice(a, b)) for a, b in itertools.pairwise(ends)]
+            for row, line in zip(rows.tolist(), values.cpu()[:, order].numpy(), strict=True):
+                for first, run in runs:
+                    file.seek(start + (row * shape.cols + first) * size)
+                    file.write(line[run].tobytes())
+
+
+class TopK(NamedTuple):
+    """For each query, its documents from the most extreme on. Both are (Q, k)."""
+
+    values: Tensor
+    indices: Tensor
+
+
+def top(k: int, largest: bool, shape: Shape, tiles: Iterable[Tile]) -> TopK:
+    worst = -torch.inf if largest else torch.inf
+    best = shape.like.new_full((shape.cols, min(k, shape.rows)), worst)
+    indices = torch.zeros_like(best, dtype=torch.int64)
+    for _, rows, cols, values in _blocks(tiles):
+        values = torch.cat([best[cols], values.T.to(best)], 1)
+        names = torch.cat([indices[cols], rows.to(indices).expand(len(cols), -1)], 1)
+        best[cols], chosen = values.topk(best.shape[1], largest=largest)
+        indices[cols] = names.gather(1, chosen)
+    return TopK(best, indices)
+
+
+def ridge(
+    members: Sequence[int],
+    subsets: list[list[int]],
+    lambda0: Tensor,
+    shape: Shape,
+    tiles: Iterable[Tile],
+) -> Tensor:
+    """(K, L, N) from tiles whose columns are `members`. They wait for the members' rows."""
+    places = torch.full((shape.rows,), -1)
+    places[list(members)] = torch.arange(len(members))
+    block, missing = shape.like.new_empty(len(members), len(members)), len(members) ** 2
+    blocks, waiting = _blocks(tiles), []
+    for early in blocks:
+        waiting.append(early)
+        _, rows, cols, values = early
+        inside = places[rows] >= 0
+        block[places[rows[inside], None], cols] = values.to(block)[inside]
+        if not (missing := missing - int(inside.sum()) * len(cols)):
+            break
+    x = block.new_zeros(len(subsets), len(lambda0), len(members), dtype=torch.float64)
+    for weights, subset in zip(x, subsets, strict=True):
+        own = places[subset].to(block.device)
+        weights.index_add_(
+            1, own, gramkernels.ridge_solve(block[own][:, own][None], lambda0)[0].double()
+        )
+    scores = block.new_zeros(len(subsets), len(lambda0), shape.rows)
+    for _, rows, cols, values in itertools.chain(waiting, blocks):
+        scores[:, :, rows] += (x[:, :, cols] @ values.T.to(x)).to(scores)
+    return scores

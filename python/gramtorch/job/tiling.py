@@ -1,0 +1,118 @@
+"""Features are shelved once, then multiplied a band of documents by a band, a panel at a time.
+
+A panel is a few columns of a whole band, so a band may be far larger than memory. Across ranks,
+each panel goes to one rank, which multiplies it for all the band's documents.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gramkernels.memory import release
+from gramtorch.data.documents import Document
+from gramtorch.job.features import Features, Tile
+from gramtorch.job.shards import Shelf
+from gramtorch.job.store import Store
+from gramtorch.passes.budget import runs_within
+from gramtorch.passes.gradients import Factors, Part
+
+Band = Sequence[Document]
+
+#: At this size a product does 500 operations for each byte that it reads.
+BAND_DOCS = 1024
+_PANEL_BYTES = 64 << 20
+
+
+def tiled(features: Features, shelf: Shelf, store: Store | None) -> Iterator[Tile]:
+    """The store's tiles, then the others. Features that are on the shelf already are used."""
+    engine, team, square = features.engine, features.engine.team, features.engine.queries is None
+    finished = set[tuple[frozenset[int], frozenset[int]]]()
+    for tile in store.tiles() if store else ():
+        pair = frozenset(tile.rows), frozenset(tile.cols)
+        finished.update([pair, pair[::-1]] if tile.mirrored else [pair])
+        yield tile
+    rows = _bands(features, engine.docs, {pair[0] for pair in finished})
+    pairs: Iterable[tuple[Band, Band]] = itertools.combinations_with_replacement(rows, 2)
+    if engine.queries:
+        cols = _bands(features, engine.queries, {pair[1] for pair in finished})
+        pairs = itertools.product(rows, cols)
+    todo = [(a, b) for a, b in pairs if not finished or (_indices(a), _indices(b)) not in finished]
+
+    shelved = set().union(*team.each(lambda: set(map(shelf.id_of, shelf.places))))
+    wanted = {id(band): band for pair in todo for band in pair}.values()
+    missing = ([doc for doc in band if shelf.id_of(doc) not in shelved] for band in wanted)
+    shares = (team.share(docs, lambda doc: doc.length) for docs in missing)
+    team.for_each((batch for docs in shares for batch in features.stream(docs)), shelf.put)
+    release()
+    for left, right in todo:
+        other = None if left is right else right
+        tile = _multiply(features, shelf, left, other, square and other is not None)
+        if store:
+            team.first(partial(store.add, tile))
+        yield tile
+
+
+def _indices(band: Band) -> frozenset[int]:
+    return frozenset(doc.index for doc in band)
+
+
+def _bands(features: Features, docs: list[Document], old: set[frozenset[int]]) -> list[Band]:
+    """Those that stored tiles have, then new ones.
+
+    A factored block is read whole, so a band has no more tokens than the widest one allows.
+    """
+    taken = set[int]().union(*old)
+    new = [doc for doc in docs if doc.index not in taken]
+    widths = [sum(block.shape) for block in features.schema if block.columns is None]
+    token = max(widths, default=0) * features.schema.dtype.itemsize
+    room = features.engine.budget.room // 6
+    return [
+        *([docs[i] for i in band] for band in sorted(map(sorted, old))),
+        *runs_within(new, room, lambda doc: doc.length * token, BAND_DOCS),
+    ]
+
+
+def _multiply(
+    features: Features, shelf: Shelf, rows: Band, cols: Band | None, mirrored: bool
+) -> Tile:
+    """The tile of two bands, or of one with itself. Every rank gets it."""
+    team, schema = features.engine.team, features.schema
+    sides = [rows] if cols is None else [rows, cols]
+    own = [shelf.own(side) for side in sides]
+    orders = []
+    for side, docs in zip(sides, own, strict=True):
+        known = {doc.index: doc for doc in side}
+        indices: list[list[int]] = team.each(partial(list, [doc.index for doc in docs]))
+        orders.append([known[i] for part in indices for i in part])
+
+    # Two bands' panels are live, and across ranks also a turn's pieces on their way.
+    panel = min(_PANEL_BYTES, features.engine.budget.room // (2 if team.size == 1 else 6))
+    width = panel // (max(map(len, sides)) * schema.dtype.itemsize)
+    width = min(width, -(-schema.width // team.size) + 15)
+    parts: list[Any] = features.products.parts(max(width // 16 * 16, 16))
+    parts += [None] * (-len(parts) % team.size)
+    shape = len(orders[0]), len(orders[-1])
+    sums = defaultdict[str, Tensor](lambda: schema.like.new_zeros(shape, dtype=torch.float64))
+    for start in range(0, len(parts), team.size):
+        turn = parts[start : start + team.size]
+        panels = []
+        for slot, docs in enumerate(own):
+            pieces = [shelf.read(docs, part, (slot, j)) for j, part in enumerate(turn)]
+            panels.append([team.deal(kind) for kind in zip(*pieces, strict=True)])
+        if part := turn[team.rank]:
+            sums[part.key] += features.products.of(part, *(_held(part, *p) for p in panels))
+    team.add_up(sums, schema.like.device)
+    tile = {name: total.to(schema.dtype) for name, total in sums.items()}
+    return Tile.checked(orders[0], orders[-1], tile, mirrored)
+
+
+def _held(part: Part, data: Tensor, lengths: Tensor) -> Tensor | Factors:
+    if part.block is None:
+        return data
+    left, right = data.split(list(part.block.shape), 1)
+    return Factors(left, right, [0, *lengths.flatten().cumsum(0).tolist()])

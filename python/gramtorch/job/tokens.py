@@ -1,0 +1,83 @@
+"""A document's score against a query, split over its tokens."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from gramtorch.data.batches import Batch, group
+from gramtorch.data.documents import IGNORED, Docs, Document
+from gramtorch.passes.engine import Progress, open_engine
+from gramtorch.passes.gradients import formed
+from gramtorch.passes.losses import Loss
+from gramtorch.preconditioners import Precond, fit, resolve
+
+
+def token_scores(
+    model: nn.Module,
+    docs: Docs,
+    query: Any,
+    *,
+    precond: Precond = "identity",
+    reduction: str = "mean",
+    memory: int | str | None = None,
+    truncate: bool = False,
+    progress: Progress | None = None,
+) -> list[Tensor]:
+    """For each document, ⟨∇ l_t, P g_query⟩ for the share l_t of its loss from predicting token t.
+
+    The options are those of `gram`, and a document's scores add up to its entry of
+    `gram(model, docs, [query])`. There is one for each token that is not padding. It is zero for
+    the first token and for unlabelled ones.
+    """
+    source = resolve(model, precond)
+    options: Any = {"reduction": reduction, "truncate": truncate, "progress": progress}
+    with open_engine(model, docs, [query], loss_fn=None, memory=memory, **options) as engine:
+        roots = (fit(engine, source) if isinstance(source, str) else source).bind(engine.schema)
+        gradient = engine.gather(engine.queries or [])
+        direction = {
+            block.param: roots.precondition(block, formed(gradient.held(block)))
+            for block in engine.schema
+        }
+        # Batches of one length need no padding. A second derivative takes several times the memory.
+        tokens = max(engine.budget.batch_tokens // 4, 1)
+        most = tokens if engine.route.batched else 1
+        scores: dict[Document, Tensor] = {}
+        for batch in group(engine.docs, tokens=tokens, most=most, packed=False, regime=int):
+            scores.update(_along(engine.route.loss, batch, direction))
+            if progress:
+                progress(len(batch))
+        return [scores[doc] for doc in engine.docs]
+
+
+def _along(
+    loss: Loss, docs: Sequence[Document], direction: dict[Tensor, Tensor]
+) -> Iterator[tuple[Document, Tensor]]:
+    """The derivative of each token's loss along `direction`.
+
+    The gradient of Σ w_t l_t is linear in w, so differentiating it by w gives them all at once.
+    """
+    with sdpa_kernel(SDPBackend.MATH):  # The fused attention kernels have no second derivative.
+        batch = Batch(docs, packed=False)
+        losses, counts = loss.by_token(batch, {})
+    weights = torch.ones_like(losses, requires_grad=True)
+    with torch.autocast(loss.device.type, enabled=False):
+        grads = torch.autograd.grad(
+            losses, [*direction], weights, create_graph=True, allow_unused=True
+        )
+        pairs = [(g, d) for g, d in zip(grads, direction.values(), strict=True) if g is not None]
+        total = torch.stack(
+            [(g.flatten() * d.flatten().to(g.device)).sum() for g, d in pairs]
+        ).sum()
+        (derivatives,) = torch.autograd.grad(total, weights)
+    parts = (values.split(counts.tolist()) for values in (losses.detach(), derivatives))
+    for doc, fields, own_losses, own in zip(docs, batch.fields, *parts, strict=True):
+        if not (own_losses.isfinite().all() and own.isfinite().all()):
+            raise doc.error(
+                "expected a finite loss and gradient, got a non-finite one (NaN or inf)"
+            )
+        scores = own.new_zeros(doc.length)
+        scores[1:][fields["labels"][1:] != IGNORED] = own
+        yield doc, scores

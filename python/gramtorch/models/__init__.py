@@ -1,0 +1,1 @@
+"""What a user's model is made of, and temporary changes to it."""

@@ -1,0 +1,140 @@
+"""Divides a memory budget between a batch's activations and the gradients that are held."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+
+from gramtorch.data.documents import Document
+from gramtorch.models import structure
+from gramtorch.passes.gradients import Schema
+
+# On a CPU, matmuls are within 10% of their peak from 500 rows, and more rows cost page faults.
+_BATCH_TOKENS = {"cpu": 600}
+_GPU_BATCH_TOKENS = 16384
+# A container's limit, what it uses, and the statistic of the file cache that it could drop.
+_CGROUPS = (
+    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    (
+        "/sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+)
+
+
+def parse_bytes(memory: int | str) -> int:
+    """A number of bytes, or a string such as "4GiB" or "500 MB"."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", str(memory), re.IGNORECASE)
+    if not match:
+        raise ValueError(
+            f"memory: expected a number of bytes or a size like '4GiB', got {memory!r}"
+        )
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower()))
+
+
+def total_bytes(memory: int | str | None, device: torch.device, neighbours: int) -> int:
+    return default_bytes(device, neighbours) if memory is None else parse_bytes(memory)
+
+
+def default_bytes(device: torch.device, neighbours: int) -> int:
+    """70% of what is free. `neighbours` processes share the host's memory."""
+    if device.type != "cuda":
+        return int(0.7 * min([psutil.virtual_memory().available, *_cgroup_room()])) // neighbours
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(0.7 * (torch.cuda.mem_get_info(device)[0] + cached))
+
+
+def _cgroup_room() -> Iterator[int]:
+    """What is left under each limit on this process: its container's, or its scheduler's."""
+    listing = Path("/proc/self/cgroup")
+    lines = listing.read_text().splitlines() if listing.exists() else []
+    groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines]
+    for root, limit, usage, cache in _CGROUPS:
+        for folder in {Path(root, part) for own in groups for part in (own, *own.parents)}:
+            if (folder / limit).exists() and (
+                most := (folder / limit).read_text().strip()
+            ).isdigit():
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield int(most) - int((folder / usage).read_text()) + int(counts.get(cache, 0))
+
+
+class Budget:
+    """`room` is what is left for gradients, beside a batch's activations."""
+
+    def __init__(
+        self, total: int, schema: Schema, docs: Sequence[Document], per_token: int
+    ) -> None:
+        self.total, self._schema, self._count = total, schema, len(docs)
+        self.largest = max(map(schema.nbytes, docs))
+        self._per_token = per_token
+        #: The activations of the longest document, which no batch can split.
+        self.least = max(doc.length for doc in docs) * self._per_token
+        self._per_feature_token = sum(map(schema.nbytes, docs)) // sum(d.length for d in docs)
+        self.batch_tokens, self.activations, self.room = 0, 0, total
+        self._size_batches(total // 3, total // 6)
+
+    def favour_batches(self, held: int) -> None:
+        """For a job that keeps `held` bytes, and a batch's gradients twice while it stores them."""
+        free = self.room + self.activations - held - self.largest
+        share = self._per_token / (self._per_token + 2 * self._per_feature_token)
+        self._size_batches(int(free * share), int(free * (1 - share) * 0.7))
+
+    def _size_batches(self, activations: int, gradients: int) -> None:
+        preferred = _BATCH_TOKENS.get(self._schema.like.device.type, _GPU_BATCH_TOKENS)
+        self.batch_tokens = max(min(preferred, activations // self._per_token), 1)
+        self.batch_docs = min(max(gradients // self.largest, 1), self.batch_tokens, self._count)
+        self.room += self.activations
+        self.activations = self.batch_tokens * self._per_token
+        self.room -= self.activations
+
+    def reserve(self, nbytes: int, what: str) -> None:
+        """Set room aside. What is left must hold two documents' gradients."""
+        self.room -= nbytes
+        if 2 * self.largest > self.room:
+            self._size_batches(0, 0)
+        if (lack := 2 * self.largest - self.room) > 0:
+            raise MemoryError(
+                f"memory: expected at least {self.total + lack:,} bytes, got {self.total:,}. "
+                f"It takes {nbytes:,} for {what} and {self.largest:,} for a document's gradient."
+            )
+
+    def holds(self, docs: Sequence[Document], beside: int) -> bool:
+        return sum(map(self._schema.nbytes, docs)) + beside <= self.room
+
+    @property
+    def group_room(self) -> int:
+        """For the gradients that stay while batches stream past them."""
+        return self.room - self.batch_docs * self.largest
+
+
+def runs_within(
+    docs: Sequence[Document], room: int, size: Callable[[Document], int], most: int | None = None
+) -> Iterator[Sequence[Document]]:
+    """Runs of at most `most` documents whose sizes fit in `room`, and of one at least."""
+    start = used = 0
+    for i, doc in enumerate(docs):
+        used += size(doc)
+        if i > start and (used > room or i - start == most):
+            yield docs[start:i]
+            start, used = i, size(doc)
+    if docs:
+        yield docs[start:]
+
+
+def activation_bytes(model: nn.Module, *, keeps_logits: bool) -> int:
+    """An estimate for one token: about the inputs and outputs of all linear layers."""
+    vocabulary = structure.limits(model).vocabulary or 0
+    weights = [
+        m.get_parameter("weight")
+        for m in model.modules()
+        if structure.is_linear(m) and "weight" in m._parameters
+    ]
+    widest = max((w.element_size() for w in weights if not w.requires_grad), default=4)
+    layers = sum(sum(w.shape) for w in weights if vocabulary not in w.shape and min(w.shape) > 0)
+    return max(layers * max(widest, 2) + 16 * vocabulary * keeps_logits, 1)

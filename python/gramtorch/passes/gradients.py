@@ -1,0 +1,232 @@
+"""The gradients of a set of documents, a parameter at a time, and their inner products."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import gramkernels
+from gramkernels.memory import empty
+from gramtorch.data.documents import Document
+
+_CHUNK = 1 << 21
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """One trainable parameter, seen as a matrix: its first dimension by all the others."""
+
+    name: str
+    param: Tensor
+    columns: slice | None  # its place among the dense features; None if it is held as `Factors`
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows = max(len(self.param), 1) if self.param.ndim > 1 else 1
+        return rows, self.param.numel() // rows
+
+    @property
+    def flipped(self) -> bool:
+        """Dense features hold the shorter side first, which the kernels write fastest."""
+        return self.shape[0] > self.shape[1]
+
+    @property
+    def chunk(self) -> int:
+        """For how many documents its gradients may be formed at once."""
+        return max(_CHUNK // max(self.param.numel(), 1), 1)
+
+    def view(self, features: Tensor) -> Tensor:
+        """This block's part of (..., width) features, as (..., rows, cols)."""
+        part = features[..., self.columns]
+        return (
+            part.unflatten(-1, self.shape[::-1]).mT
+            if self.flipped
+            else part.unflatten(-1, self.shape)
+        )
+
+
+class Schema:
+    """Where each parameter's gradient is held."""
+
+    def __init__(self, params: Mapping[str, Tensor], factored: Collection[Tensor] = ()) -> None:
+        self.blocks: dict[Tensor, Block] = {}
+        self.width = 0
+        for name, param in params.items():
+            columns = None if param in factored else slice(self.width, self.width + param.numel())
+            self.width += 0 if columns is None else param.numel()
+            self.blocks[param] = Block(name, param, columns)
+        wide = any(param.dtype == torch.float64 for param in params.values())
+        self.dtype = torch.float64 if wide else torch.float32
+        self.like = next(iter(params.values())).detach()
+        self._token_width = sum(sum(b.shape) for b in self if b.columns is None)
+
+    def __iter__(self) -> Iterator[Block]:
+        return iter(self.blocks.values())
+
+    def nbytes(self, doc: Document) -> int:
+        return (self.width + doc.length * self._token_width) * self.dtype.itemsize
+
+    def allocate(self, count: int) -> Tensor:
+        """(count, width), with rows that start on cache lines."""
+        return empty(self.like, (count, -(-self.width // 16) * 16), self.dtype)[:, : self.width]
+
+
+class Factors(NamedTuple):
+    """Gradients left[i].T @ right[i], kept as the tokens' signals because those are smaller."""
+
+    left: Tensor  # (tokens, rows)
+    right: Tensor  # (tokens, cols)
+    bounds: list[int]
+
+    def arguments(self, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """x, dy and cu_seqlens for the linear ops."""
+        dtype = dtype or torch.promote_types(self.left.dtype, self.right.dtype)
+        return self.right.to(dtype), self.left.to(dtype), torch.tensor(self.bounds)
+
+    def part(self, start: int, stop: int) -> "Factors":
+        bounds = self.bounds[start : stop + 1]
+        rows = slice(bounds[0], bounds[-1])
+        return Factors(self.left[rows], self.right[rows], [bound - bounds[0] for bound in bounds])
+
+    def formed(self) -> Tensor:
+        """(documents, rows, cols)."""
+        rows, cols = self.left.shape[1], self.right.shape[1]
+        if rows > cols:
+            return Factors(self.right, self.left, self.bounds).formed().mT
+        return gramkernels.linear_features(*self.arguments()).unflatten(1, (rows, cols))
+
+    @staticmethod
+    def chain(parts: Sequence["Factors"]) -> "Factors":
+        """The documents of all the parts, in order."""
+        if len(parts) == 1:
+            return parts[0]
+        lengths = (b - a for part in parts for a, b in itertools.pairwise(part.bounds))
+        left, right = torch.cat([p.left for p in parts]), torch.cat([p.right for p in parts])
+        return Factors(left, right, [0, *itertools.accumulate(lengths)])
+
+    @staticmethod
+    def total(uses: Sequence["Factors"]) -> "Factors":
+        """The sum over several uses of one weight by the same documents."""
+        if len(uses) == 1:
+            return uses[0]
+        count = len(uses[0].bounds) - 1
+        merged = Factors.chain([use.part(i, i + 1) for i in range(count) for use in uses])
+        return merged._replace(bounds=merged.bounds[:: len(uses)])
+
+
+@dataclass
+class Gradients:
+    schema: Schema
+    docs: Sequence[Document]
+    dense: Tensor  # (documents, schema.width)
+    factored: dict[Block, Factors]
+
+    def held(self, block: Block) -> Tensor | Factors:
+        return self.factored[block] if block.columns is None else block.view(self.dense)
+
+    def chunks(self, block: Block) -> Iterator[Tensor | Factors]:
+        held, step = self.held(block), block.chunk
+        for start in range(0, len(self.docs), step):
+            stop = start + step
+            yield held.part(start, stop) if isinstance(held, Factors) else held[start:stop]
+
+    def take(self, part: "Part") -> Tensor | Factors:
+        return self.dense[:, part.columns] if part.block is None else self.factored[part.block]
+
+    def scale(self, factors: Tensor) -> None:
+        """Multiply each document's gradient by its factor. Blocks may share a signal."""
+        self.dense *= factors[:, None]
+        for block, (left, right, bounds) in self.factored.items():
+            each = factors.repeat_interleave(torch.tensor(bounds).diff().to(factors.device))
+            self.factored[block] = Factors(left * each[:, None], right, bounds)
+
+    def finite(self) -> bool:
+        tensors = [
+            self.dense,
+            *(side for f in self.factored.values() for side in (f.left, f.right)),
+        ]
+        sums = torch.stack([tensor.sum(dtype=self.schema.dtype) for tensor in tensors])
+        return bool(sums.isfinite().all())
+
+    @staticmethod
+    def join(parts: Sequence["Gradients"], dense: Tensor) -> "Gradients":
+        """Parts whose dense features are already the consecutive rows of `dense`."""
+        factored = {
+            block: Factors.chain([part.factored.pop(block) for part in parts])
+            for block in list(parts[0].factored)
+        }
+        docs = [doc for part in parts for doc in part.docs]
+        return Gradients(parts[0].schema, docs, dense, factored)
+
+
+def formed(held: Tensor | Factors) -> Tensor:
+    return held.formed() if isinstance(held, Factors) else held
+
+
+class Part(NamedTuple):
+    """Some dense columns, or one factored block, whose products go to the sum of one `key`."""
+
+    key: str
+    columns: slice
+    block: Block | None = None
+
+    @property
+    def width(self) -> int:
+        return sum(self.block.shape) if self.block else self.columns.stop - self.columns.start
+
+
+class Products:
+    """Inner products of gradients under a diagonal preconditioner, summed by `key` of the block."""
+
+    def __init__(
+        self, schema: Schema, diagonals: Mapping[Block, Tensor], key: Callable[[Block], str]
+    ) -> None:
+        self._dtype, self._diagonals, self._weights = schema.dtype, diagonals, None
+        self._factored = [Part(key(b), slice(0), b) for b in schema if b.columns is None]
+        self._runs: list[Part] = []
+        for name, run in itertools.groupby((b for b in schema if b.columns is not None), key):
+            columns = [block.columns for block in run if block.columns is not None]
+            self._runs.append(Part(name, slice(columns[0].start, columns[-1].stop)))
+        if dense := [block for block in diagonals if block.columns is not None]:
+            self._weights = schema.allocate(1)[0].fill_(1)
+            for block in dense:
+                block.view(self._weights).copy_(diagonals[block])
+
+    def __call__(self, rows: Gradients, cols: Gradients | None = None) -> dict[str, Tensor]:
+        """(rows, cols) for each key. With no `cols`, the symmetric block of `rows`."""
+        sums: dict[str, Tensor] = {}
+        for part in self._runs + self._factored:
+            term = self.of(part, rows.take(part), cols and cols.take(part))
+            sums[part.key] = sums[part.key].add_(term) if part.key in sums else term
+        return sums
+
+    def parts(self, width: int) -> list[Part]:
+        """All of the features, with at most `width` dense columns in a part."""
+        return [
+            Part(key, slice(start, min(start + width, columns.stop)))
+            for key, columns, _ in self._runs
+            for start in range(columns.start, max(columns.stop, columns.start + 1), width)
+        ] + self._factored
+
+    def of(self, part: Part, rows: Any, cols: Any = None) -> Tensor:
+        """The products over one part, from tensors or from `Factors`."""
+        if part.block is None:
+            weights = None if self._weights is None else self._weights[part.columns]
+            return gramkernels.gram(rows, cols, precond=weights).to(self._dtype)
+        first, second = rows.arguments(), cols and cols.arguments()
+        if second and second[0].dtype != first[0].dtype:
+            first, second = rows.arguments(self._dtype), cols.arguments(self._dtype)
+        precond = self._diagonals.get(part.block)
+        return gramkernels.linear_gram(*first, precond=precond, other=second).to(self._dtype)
+
+    def squared_norms(self, gradients: Gradients) -> Tensor:
+        """Each document's product with itself, over all blocks."""
+        norms = []
+        for i, doc in enumerate(gradients.docs):
+            factored = {block: held.part(i, i + 1) for block, held in gradients.factored.items()}
+            one = Gradients(gradients.schema, [doc], gradients.dense[i : i + 1], factored)
+            norms.append(torch.stack(list(self(one).values())).sum())
+        return torch.stack(norms)

@@ -1,0 +1,1 @@
+"""Ridge scores of subsets, and how well scores agree with retraining."""

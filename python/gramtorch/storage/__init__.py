@@ -1,1 +1,0 @@
-"""Folders that make a job resumable, and the gradients that wait in them."""

@@ -1,0 +1,16 @@
+import pytest
+
+from gramtorch.job import planner, tiling
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Makes the planner choose one way, with bands and panels so small that there are several."""
+
+    def choose(keep):
+        plan = planner.Plan(keep, 1, 0, 0, 0, 0)
+        monkeypatch.setattr(planner, "choose", lambda *arguments: plan)
+
+    monkeypatch.setattr(tiling, "BAND_DOCS", 4)
+    monkeypatch.setattr(tiling, "_PANEL_BYTES", 20_000)
+    return choose

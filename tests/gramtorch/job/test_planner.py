@@ -1,0 +1,43 @@
+from pathlib import Path
+
+import pytest
+
+from gramtorch.job.planner import SPEEDS, Load, Room, Side, choose, is_memory
+from gramtorch.passes import budget
+
+GB = 10**9
+DOCS = Side(1000, 512_000, 168 * GB)  # an 8B model at rank 16
+
+
+@pytest.mark.parametrize(
+    ("changes", "room", "keep", "passes"),
+    [
+        ({}, (200, 0, 0), "memory", 1),
+        ({"estimates": 1}, (200, 0, 0), "memory", 1),
+        ({"ranks": 8}, (30, 0, 0), "device", 1),
+        ({"shelved": 0.5, "whole": False, "estimates": 1}, (90, 0, 0), "device", 2),
+        ({}, (30, 200, 999), "host", 1),
+        ({}, (90, 0, 999), "recompute", 1.5),
+        ({}, (2, 0, 999), "disk", 1),
+        ({}, (2, 0, 100), "recompute", 42.5),
+        ({"queries": Side(10, 5120, 2 * GB)}, (3, 0, 0), "queries", 1),
+        ({"stored": True}, (200, 0, 999), "disk", 1),
+    ],
+)
+def test_choices(changes, room, keep, passes):
+    load = Load(DOCS, None, 8 * GB)._replace(**changes)
+    assert choose(load, Room(*(size * GB for size in room)), SPEEDS["cuda"])[:2] == (keep, passes)
+
+
+@pytest.mark.skipif(not Path("/proc/self/cgroup").exists(), reason="Linux has cgroups")
+def test_the_default_budget_respects_a_container(tmp_path, monkeypatch):
+    for name, text in [("most", "3000"), ("used", "2500"), ("memory.stat", "anon 7\ncache 1500")]:
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(budget, "_CGROUPS", [(tmp_path, "most", "used", "cache")])
+    assert budget.default_bytes(budget.torch.device("cpu"), 2) == 700
+
+
+@pytest.mark.skipif(not Path("/dev/shm").exists(), reason="Linux has it")
+def test_a_folder_in_ram_is_no_disk():
+    assert is_memory(Path("/dev/shm/anything"))
+    assert not is_memory(Path("/proc"))

@@ -1,0 +1,122 @@
+"""Real gloo processes, against one process."""
+
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from torch import distributed
+
+import gramtorch
+from gramtorch.files.gramfile import GramFile
+from gramtorch.job import planner, tiling
+from gramtorch.ranks import Team
+from tests.support.layers import error
+from tests.support.models import base_model, documents, lora_model
+
+DOCS, QUERIES = documents([9, 60, 2, 17, 24, 17, 5, 11, 8, 13]), documents([7, 12], 5)
+
+
+def results(folder):
+    lora, full, gram = lora_model(), base_model(), gramtorch.gram
+    gramtorch.write_gram(folder / "gram", lora, DOCS, QUERIES)
+    return {
+        "in memory": gram(lora, DOCS),
+        "full weights": gram(full, DOCS),
+        "an idle rank": gram(full, DOCS[:2], precond="adam"),
+        "queries": gram(lora, DOCS, QUERIES, precond="adam"),
+        "ekfac": gram(lora_model().double(), DOCS, precond="ekfac", store=folder / "ekfac"),
+        "a small budget": gram(lora, DOCS * 4, memory="0.2MB"),
+        "top": gramtorch.top_k(lora, DOCS, QUERIES, 3).values,
+        "ridge": gramtorch.ridge_scores(lora, DOCS, [[7, 2]]),
+        "file": GramFile.load(folder / "gram").gram,
+    }
+
+
+def everything(rank, folder):
+    found, done = results(folder), []
+    gramtorch.gram(lora_model(), DOCS, progress=done.append)
+    planner.free_disk = lambda path: 0
+    found["a small budget, and no disk"] = gramtorch.gram(lora_model(), DOCS * 4, memory="0.2MB")
+    with pytest.raises(ValueError, match="same documents on every rank, got others on rank 1"):
+        gramtorch.gram(lora_model(), DOCS[rank:])
+    assert len(gramtorch.gram(lora_model(), DOCS[rank:], distributed=False)) == 10 - rank
+    model = lora_model()
+    model.get_input_embeddings().weight.data[0] = torch.nan
+    with pytest.raises(ValueError, match=r"document 10 .* finite loss"):
+        gramtorch.gram(model, [*DOCS, {"input_ids": [0, 5]}])
+    torch.save((found, sum(done)), folder / f"rank-{rank}")
+
+
+def dies(rank, folder):
+    def progress(count):
+        if rank == 1 and len(list(folder.glob("store/features-*"))) > 1:
+            os._exit(9)
+
+    gramtorch.gram(lora_model(), DOCS, store=folder / "store", memory="0.3MB", progress=progress)
+
+
+def hangs(rank, folder):
+    gramtorch.gram(lora_model(), DOCS, timeout=4, progress=lambda count: rank and time.sleep(10))
+
+
+def launch(work, size, folder):
+    command = [sys.executable, "-m", "tests.gramtorch.test_ranks", work.__name__, folder, str(size)]
+    ranks = [
+        subprocess.Popen([*command, str(rank)], stderr=subprocess.PIPE, text=True)
+        for rank in range(size)
+    ]
+    try:
+        return [(rank.communicate(timeout=240)[1], rank.returncode) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_three_ranks_give_one_processes_results(tmp_path):
+    for errors, code in launch(everything, 3, tmp_path):
+        assert code == 0, errors
+    (tmp_path / "alone").mkdir()
+    expected = results(tmp_path / "alone")
+    expected["a small budget, and no disk"] = expected["a small budget"]
+    found, counts = zip(*(torch.load(tmp_path / f"rank-{rank}") for rank in range(3)), strict=True)
+    assert counts == (1, 5, 4)  # 60, 53 and 53 tokens
+    for own, (name, value) in ((own, item) for own in found for item in expected.items()):
+        assert error(own[name], value) < (1e-4 if name == "an idle rank" else 2e-6), name
+
+
+def test_a_death_fails_the_others_and_another_number_of_ranks_resumes(tmp_path):
+    (errors, code), _ = launch(dies, 2, tmp_path)
+    assert code == 1
+    assert "rank 0 lost another rank" in errors
+    done = []
+    found = gramtorch.gram(lora_model(), DOCS, store=tmp_path / "store", progress=done.append)
+    assert sum(done) < len(DOCS)
+    assert error(found, gramtorch.gram(lora_model(), DOCS)) < 1e-6
+
+
+def test_a_silent_rank_times_out(tmp_path):
+    (errors, _), _ = launch(hangs, 2, tmp_path)
+    assert "Timed out" in errors
+
+
+def test_shares_are_even_in_tokens():
+    team, shares = Team(), []
+    for team.rank in range(3):
+        team.size = 3
+        shares.append(team.share([1, 9, 2, 3, 4, 3, 5], lambda length: length))
+    assert shares == [[9], [5, 3, 1], [4, 3, 2]]
+
+
+if __name__ == "__main__":
+    from pathlib import Path
+
+    name, folder, size, rank = sys.argv[1:]
+    torch.set_num_threads(1)
+    tiling.BAND_DOCS, tiling._PANEL_BYTES = 8, 60_000
+    meeting = f"file://{folder}/meeting"
+    distributed.init_process_group("gloo", meeting, rank=int(rank), world_size=int(size))
+    globals()[name](int(rank), Path(folder))
+    distributed.destroy_process_group()
