@@ -1,6 +1,6 @@
 """Compiles every Triton kernel and tile for one target, with no GPU, and prints what each needs.
 
-python -m bench.compile_report sm_90 [--json]
+python -m bench.compile_report sm_90 [--json] [--only attend]
 """
 
 import argparse
@@ -22,7 +22,8 @@ from triton.runtime.jit import create_function_from_signature
 
 import gramkernels
 from bench.configurations import configurations
-from gramkernels.backends.gpu import launch, tiles
+from gramkernels.backends import trials
+from gramkernels.backends.gpu import backend, launch, tiles
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -33,37 +34,42 @@ TARGETS = {
 
 def launches(arch: str) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """What the ops would launch on `arch`, recorded from CPU tensors."""
+    chip = tiles.Chip(arch, 132)
     with (
         mock.patch.object(launch, "run") as run,
-        mock.patch.object(launch, "INTERPRETED", True),
-        mock.patch.object(launch, "chip_of", return_value=tiles.Chip(arch, 132)),
+        mock.patch.object(backend, "INTERPRETED", True),
+        mock.patch.object(launch, "chip_of", return_value=chip),
+        mock.patch.object(trials, "_problem", return_value=None),
+        # No kernel runs, so results are undefined. Riemannion would reject a NaN among them.
+        mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros),
         gramkernels.use_backend("triton"),
     ):
         for _, call, shape, dtype in configurations():
-            # No kernel runs, so results are undefined. Riemannion would reject a NaN among them.
-            with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
-                call(shape.layer(dtype))
+            call(shape.layer(dtype))
             for recorded in run.call_args_list:
                 yield f"{shape} {dtype}", recorded.args
             run.reset_mock()
 
 
-def compile_all(arch: str) -> Iterator[dict[str, Any]]:
+def compile_all(arch: str, only: str = "") -> Iterator[dict[str, Any]]:
     target, seen = TARGETS[arch], set()
-    backend = make_backend(target)
+    compiler = make_backend(target)
     for case, (plan, kernel, _, args, constants) in launches(arch):
+        if not re.search(only, plan.name):
+            continue
         # Binding as the JIT does gives the compiler the same alignment hints.
-        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
         bound, specialization, options = bind(*args, **constants)
         key = kernel.__name__, str(specialization), str(options)
         if key in seen:
             continue
         seen.add(key)
-        options, *source = kernel._pack_args(backend, constants, bound, specialization, options)
+        options, *source = kernel._pack_args(compiler, constants, bound, specialization, options)
         compiled = triton.compile(ASTSource(kernel, *source), target, vars(options))
         yield {
             "kernel": kernel.__name__,
             "tile": plan.name,
+            "precision": constants.get("PRECISION", ""),
             "operand": str(constants.get("OPERAND", "")),
             "case": case,
             "shared": compiled.metadata.shared,
@@ -107,8 +113,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("--json", action="store_true", help="print JSON Lines")
+    parser.add_argument("--only", default="", help="a pattern for the names of tiles")
     args = parser.parse_args()
-    for row in compile_all(args.target):
+    for row in compile_all(args.target, args.only):
         print(json.dumps(row) if args.json else "  ".join(f"{k}={v}" for k, v in row.items()))
 
 

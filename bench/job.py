@@ -22,8 +22,8 @@ from torch import Tensor, nn
 import gramtorch.job.api
 from bench import measure, models, peers
 from bench.models import Docs
+from gramkernels.layers import matmul
 from gramtorch.models import structure
-from gramtorch.passes import matmul
 
 
 def ours(model: nn.Module, docs: Docs, precond: str = "identity") -> peers.Job:

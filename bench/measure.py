@@ -54,7 +54,7 @@ class Ceilings(NamedTuple):
 
     @classmethod
     def measure(cls, device: str, dtype: torch.dtype, side: int, size: int) -> "Ceilings":
-        from gramtorch.passes.matmul import linear
+        from gramkernels.layers.matmul import linear
 
         source = torch.randn(size // 4, device=device)
         target, matrix = source.clone(), torch.randn(side, side, device=device, dtype=dtype)

@@ -32,19 +32,27 @@ def pretrained(name: str) -> nn.Module:
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
-def random_gemma(*, toy: bool) -> nn.Module:
-    """Gemma 3 with the sizes of its 1B model, or tiny ones."""
-    names = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"
-    sizes = (64, 16, 32, 1, 8) if toy else (262144, 1152, 6912, 26, 256)
-    config = transformers.Gemma3TextConfig(
-        **dict(zip(names, sizes, strict=True)),
-        num_attention_heads=4,
-        num_key_value_heads=1,
-        sliding_window=512,
-    )
+# Published sizes. A toy model has the same kinds of layers.
+_SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"
+_HEADS = "num_attention_heads", "num_key_value_heads"
+SHAPES = {
+    "Gemma 3 1B": ("gemma3_text", (262144, 1152, 6912, 26, 256, 4, 1), {"sliding_window": 512}),
+    "Llama 3 8B": ("llama", (128256, 4096, 14336, 32, 128, 32, 8), {"rope_theta": 5e5}),
+    "Qwen 3 4B": ("qwen3", (151936, 2560, 9728, 36, 128, 32, 8), {}),
+    "toy": ("gemma3_text", (64, 16, 32, 1, 8, 2, 1), {"sliding_window": 4}),
+}
+
+
+def random_model(name: str, device: str) -> nn.Module:
+    """Random bfloat16 weights in one of `SHAPES`, with an adapter."""
+    kind, sizes, rest = SHAPES[name]
+    settings = dict(zip(_SIZES + _HEADS, sizes, strict=True)) | rest
+    config = transformers.AutoConfig.for_model(kind, max_position_embeddings=32768, **settings)
     torch.manual_seed(0)
-    dtype = torch.float32 if toy else torch.bfloat16
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    with torch.device(device):
+        return with_adapter(
+            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        )
 
 
 def random_documents(model: nn.Module, count: int, tokens: tuple[int, int]) -> Docs:
@@ -107,23 +115,33 @@ def plain_passes(model: nn.Module, docs: Docs, tokens: int) -> None:
 
 
 def einsum_hooks(model: nn.Module, docs: Docs, tokens: int) -> Tensor:
-    """Length-sorted batches, with a hook on each LoRA factor that forms its gradients."""
+    """Length-sorted batches, with a hook on each LoRA factor that forms its gradients.
+
+    The backward pass goes to the embeddings, so that it forms no gradient of the batch.
+    """
     layers = [m for m in model.modules() if isinstance(m, nn.Linear) and m.weight.requires_grad]
     features = {m: m.weight.new_empty(len(docs), *m.weight.shape) for m in layers}
     batches, start = list(sorted_batches(docs, tokens)), 0
 
     def watch(module: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
         def keep(dy: Tensor) -> None:
-            features[module][start : start + len(dy)] = torch.einsum("nto,nti->noi", dy, args[0])
+            x = args[0].detach()
+            features[module][start : start + len(dy)] = torch.einsum("nto,nti->noi", dy, x)
 
         output.register_hook(keep)
+
+    inputs: list[Tensor] = []
+
+    def embedded(module: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
+        inputs.append(output.requires_grad_())
 
     with ExitStack() as stack:
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(watch))
+        stack.enter_context(model.get_input_embeddings().register_forward_hook(embedded))
         for batch in batches:
             total = losses(model, collate([docs[i] for i in batch])).sum()
-            torch.autograd.grad(total, trainable(model))
+            torch.autograd.grad(total, inputs.pop())
             start += len(batch)
     back = torch.tensor([i for batch in batches for i in batch]).argsort()
-    return sum(f.flatten(1) @ f.flatten(1).T for f in features.values())[back][:, back]
+    return sum((f.flatten(1) @ f.flatten(1).T).float() for f in features.values())[back][:, back]

@@ -3,6 +3,7 @@
 import importlib
 import tempfile
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -74,7 +75,29 @@ def bergson(model: nn.Module, docs: Docs) -> Job:
     return lambda: sum(g @ g.T for g in bergson_collect(model, docs).gradients.values())
 
 
-def bergson_collect(model: nn.Module, docs: Docs, scorer: Any = None, processor: Any = None) -> Any:
+def bergson_on_device(model: nn.Module, docs: Docs, tokens: int) -> Tensor:
+    """bergson's own collector would move each gradient to the host. This scorer keeps it."""
+    params = trainable(model)
+    features = params[0].new_empty(len(docs), sum(param.numel() for param in params))
+
+    class Keep:
+        streaming, writer = False, SimpleNamespace(scores=None)
+
+        def __call__(self, indices: list[int], gradients: dict[str, Tensor]) -> None:
+            rows = torch.cat([own.flatten(1) for own in gradients.values()], 1)
+            features[indices] = rows.to(features.dtype)
+
+    bergson_collect(model, docs, Keep(), tokens=tokens)
+    return features @ features.T
+
+
+def bergson_collect(
+    model: nn.Module,
+    docs: Docs,
+    scorer: Any = None,
+    processor: Any = None,
+    tokens: int = BATCH_TOKENS,
+) -> Any:
     from bergson import CollectorComputer, GradientProcessor, IndexConfig, InMemoryCollector
     from datasets import Dataset
 
@@ -90,7 +113,7 @@ def bergson_collect(model: nn.Module, docs: Docs, scorer: Any = None, processor:
             target_modules=set(_lora_layers(model.base_model)),
             scorer=scorer,
         )
-        batches = list(sorted_batches(docs, BATCH_TOKENS))
+        batches = list(sorted_batches(docs, tokens))
         computer = CollectorComputer(model, data, collector=collector, batches=batches, cfg=config)
         computer.run_with_collector_hooks()
         return collector

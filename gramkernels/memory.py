@@ -1,8 +1,10 @@
-"""Large CPU buffers that are cheap to touch for the first time, and freed ones given back."""
+"""Buffers that are cheap to touch for the first time, and copies that do not make the host wait."""
 
 import ctypes
+import functools
 import mmap
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,3 +34,29 @@ def release() -> None:
     """Give the system the freed memory that glibc would keep."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)  # type: ignore[union-attr]
+
+
+def to_device(data: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A small tensor or nested list on `device`, with no wait for the work that is queued there."""
+    if isinstance(data, Tensor) and not data.is_cpu:
+        return data.to(device, dtype)
+    tensor = torch.as_tensor(data, dtype=dtype, device="cpu")
+    if device.type == "cuda" and not (tensor.requires_grad and torch.is_grad_enabled()):
+        # A copy of our own, which the caller cannot change while the device reads it.
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        tensor = pinned.copy_(tensor)
+    return tensor.to(device, non_blocking=True)
+
+
+def to_float64(tensor: Tensor) -> Tensor:
+    """The tensor in float64. It moves to the CPU if its device has no such type, as Apple's."""
+    return tensor.to(float64_device(tensor.device)).double()
+
+
+@functools.cache
+def float64_device(device: torch.device) -> torch.device:
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return torch.device("cpu")
+    return device

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from gramkernels.checks import check_finite, check_float, check_non_negative
+from gramkernels.checks import check_finite, check_float, check_non_negative, require_tensors
+from gramkernels.memory import to_float64
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,15 +22,53 @@ class Kron:
     right: Tensor | None = None
 
 
-Precond = Tensor | Kron | None
+class Root(NamedTuple):
+    """A preconditioner given by a map T and weights, for gradients seen as (m, n) matrices.
+
+    ⟨g, P h⟩ = Σ diag * T(g) * T(h), where T(g) = left.T @ (g - without @ without.T @ g) @ right.
+    Any part may be absent. Its features are √diag * T(g).
+    """
+
+    diag: Tensor | None = None  # (m, n), non-negative
+    left: Tensor | None = None  # (m, m)
+    right: Tensor | None = None  # (n, n)
+    without: Tensor | None = None  # (m, k), with orthonormal columns
+
+    @property
+    def has_matrices(self) -> bool:
+        return not (self.left is None and self.right is None and self.without is None)
+
+    def check(self, name: str, rows: int, cols: int, device: torch.device | None = None) -> None:
+        shapes: list[Any] = [(rows, cols), (rows, rows), (cols, cols), (rows, "k")]
+        for field, part, shape in zip(self._fields, self, shapes, strict=True):
+            if part is not None:
+                require_tensors(**{f"{name}.{field}": part})
+                check_float(f"{name}.{field}", part, shape, device)
+
+
+Precond = Tensor | Kron | Root | None
+
+
+def as_pair(precond: Any) -> tuple[Precond, Precond]:
+    """The `precond` of a LoRA layer: for a, and for b."""
+    if precond is None:
+        return None, None
+    listed = isinstance(precond, tuple | list) and not isinstance(precond, Root)
+    if not listed or len(precond) != 2:
+        got = len(precond) if listed else f"a {type(precond).__name__}"
+        raise ValueError(f"precond: expected a pair (for a, for b), got {got}")
+    return precond[0], precond[1]
 
 
 def flatten(name: str, precond: Precond) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """A preconditioner as the three optional tensors of an op's schema: diag, left, right."""
     if precond is None or isinstance(precond, Tensor):
         return precond, None, None
+    if isinstance(precond, Root):  # Its matrices are applied outside the op.
+        return precond.diag, None, None
     if not isinstance(precond, Kron):
-        raise TypeError(f"{name}: expected a tensor, a Kron or None, got {type(precond).__name__}")
+        got = type(precond).__name__
+        raise TypeError(f"{name}: expected a tensor, a Kron, a Root or None, got {got}")
     for factor in (precond.left, precond.right):
         if factor is not None and not isinstance(factor, Tensor):
             raise TypeError(f"{name}: expected tensors in a Kron, got {type(factor).__name__}")
@@ -55,15 +94,15 @@ class Parts(NamedTuple):
         if right is not None:
             check_float(f"{name}.right", right, (cols, cols), device)
 
-    def roots(self, dtype: torch.dtype, *, symmetric: bool) -> "Parts":
+    def roots(self, dtype: torch.dtype, *, symmetric: bool, transposed: bool = False) -> "Parts":
         """Check the values, and return parts C with P = C @ C.T each.
 
         A Gram takes any such C. Features need the `symmetric` one, which costs more.
+        A diagonal's root is contiguous, and `transposed` if so asked.
         """
         name, diag, left, right = self
         if diag is not None:
-            check_diagonal(name, diag)
-            diag = diag.to(dtype).sqrt()
+            diag = diagonal_root(name, diag, dtype, transposed)
         if left is not None:
             left = _root(f"{name}.left", left, symmetric, dtype)
         if right is not None:
@@ -82,16 +121,39 @@ class Parts(NamedTuple):
 
 # Results that last as long as the tensor that they were worked out from.
 _checked_versions = WeakTensorKeyDictionary()
+_diagonal_roots = WeakTensorKeyDictionary()
 _roots = WeakTensorKeyDictionary()
 
 
 def check_diagonal(name: str, diag: Tensor) -> None:
-    """A check waits for a GPU, so there a tensor is checked again only once it changes."""
+    """A check waits for a GPU, so there a tensor is checked again only once it changes.
+
+    For a part of a tensor, the whole is tried first, as its other parts are likely to follow.
+    """
     if diag.is_cpu or diag.is_inference():
         check_non_negative(name, diag)
-    elif _checked_versions.get(diag) != diag._version:
-        check_non_negative(name, diag)
-        _checked_versions[diag] = diag._version
+        return
+    for tensor in (diag,) if diag._base is None else (diag._base, diag):
+        version, valid = _checked_versions.get(tensor, (None, False))
+        if version != tensor._version:
+            valid = tensor.dtype == diag.dtype and bool(((tensor >= 0) & tensor.isfinite()).all())
+            _checked_versions[tensor] = tensor._version, valid
+        if valid:
+            return
+    check_non_negative(name, diag)
+
+
+def diagonal_root(name: str, diag: Tensor, dtype: torch.dtype, transposed: bool = False) -> Tensor:
+    """The contiguous square root of a checked diagonal. A GPU keeps it until `diag` changes."""
+    lasting = not (diag.is_cpu or diag.is_inference() or diag.requires_grad)
+    kind = (diag._version, dtype, transposed) if lasting else None
+    known, root = _diagonal_roots.get(diag, (None, None)) if lasting else (None, None)
+    if root is None or known != kind:
+        check_diagonal(name, diag)
+        root = (diag.T if transposed else diag).to(dtype).sqrt().contiguous()
+        if lasting:
+            _diagonal_roots[diag] = kind, root
+    return root
 
 
 def _root(name: str, matrix: Tensor, symmetric: bool, dtype: torch.dtype) -> Tensor:
@@ -100,7 +162,7 @@ def _root(name: str, matrix: Tensor, symmetric: bool, dtype: torch.dtype) -> Ten
     # A factorisation costs more than most ops, so it is kept while the values stay the same.
     seen, kind, root = _roots.get(matrix, (None, None, None))
     if kind != (symmetric, dtype) or not torch.equal(seen, matrix):
-        root = _factorise(name, matrix, symmetric).to(dtype)
+        root = _factorise(name, matrix, symmetric).to(dtype).to(matrix.device)
         _roots[matrix] = matrix.detach().clone(), (symmetric, dtype), root
     return root
 
@@ -122,7 +184,7 @@ def _rounding(dtype: torch.dtype) -> float:
 
 def _symmetrised(name: str, matrix: Tensor) -> Tensor:
     check_finite(name, matrix)
-    wide = matrix.double()
+    wide = to_float64(matrix)
     skew = (wide - wide.T).norm()
     if skew > 10 * _rounding(matrix.dtype) * wide.norm():
         raise ValueError(

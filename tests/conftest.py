@@ -10,6 +10,11 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers have a core each. Tests of threads set their own.
 
+if os.environ.get("GRAMKERNELS_STANDIN"):
+    from tests.support import standin
+
+    standin.install()
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -26,3 +31,13 @@ pytest_plugins = ["tests.support.backends"]
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def routes(monkeypatch):
+    """The routes that the self-check has chosen so far."""
+    from gramtorch.passes import engine
+
+    chosen, choose = [], engine.choose_route
+    monkeypatch.setattr(engine, "choose_route", lambda *a: chosen.append(choose(*a)) or chosen[-1])
+    return chosen

@@ -69,6 +69,9 @@ def sweep(cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
     _call(_C.sweep, described, _ranges(cu_seqlens))
 
 
+grouped = sweep
+
+
 def matmul(f: Tensor, g: Tensor) -> Tensor:
     out = empty(f, (f.shape[0], g.shape[0])).zero_()
     rounded = f.dtype == g.dtype == torch.bfloat16

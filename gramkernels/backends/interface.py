@@ -1,10 +1,12 @@
 """What a back end provides. The ops build every Gram from these few kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+Eigh = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class Sweep(NamedTuple):
@@ -69,6 +71,13 @@ class Kernels(Protocol):
     def sweep(self, cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
         """Run sweeps in order. `cu_seqlens` is int64, on the device of the data."""
 
+    def grouped(self, cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
+        """Run sweeps that do not project, in any order.
+
+        Their inputs have contiguous rows, their roots are contiguous, and their outs are runs of
+        columns of one float32 matrix.
+        """
+
     def matmul(self, f: Tensor, g: Tensor) -> Tensor:
         """f @ g.T in float32."""
 
@@ -87,4 +96,60 @@ class Kernels(Protocol):
         """[factor, momentum] = T @ mix in place. `mixes` is contiguous, (stacks, 2r, 2r)."""
 
     def eigh(self, matrices: Tensor) -> tuple[Tensor, Tensor]:
-        """As `torch.linalg.eigh`, for a batch of positive semidefinite float64 matrices."""
+        """As `torch.linalg.eigh`, for a batch of symmetric float64 matrices."""
+
+
+class Attention(NamedTuple):
+    """One call of causal attention. Each token's heads are contiguous in q, k and v."""
+
+    q: Tensor  # (tokens, heads, d)
+    k: Tensor  # (tokens, key heads, d)
+    v: Tensor
+    starts: Tensor  # (tokens,) int32: the first token of each token's document
+    ends: Tensor  # (tokens,) int32: one past its last token
+    scale: float
+    window: int | None
+    cap: float | None
+
+
+class LayerKernels(Protocol):
+    """What the Triton back end adds for `gramkernels.layers`, where each formula is given."""
+
+    def attend(self, call: Attention) -> list[Tensor]:
+        """The output, followed by what else `attend_backward` needs."""
+
+    def attend_backward(
+        self, call: Attention, results: Sequence[Tensor], grad: Tensor
+    ) -> list[Tensor]:
+        """The gradients at q, k and v, from a contiguous `grad`."""
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, offset: float, grad: Tensor | None, out: Tensor
+    ) -> None:
+        """Write the norm, or with a `grad` its gradient at x. All lie densely in one order."""
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, *, backward: bool) -> Tensor:
+        """x (tokens, heads, d) rotated by contiguous (tokens, d) tables, or the transposed map."""
+
+    def gate(
+        self, gates: Tensor, ups: Tensor, activation: str, grad: Tensor | None
+    ) -> list[Tensor]:
+        """The gated product of two matrices, or with a contiguous `grad` its two gradients."""
+
+    def cross_entropy(
+        self, logits: Tensor, targets: Tensor, scale: float, cap: float | None, *, backward: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's loss and a factor.
+
+        With `backward`, the contiguous `logits` become their gradient divided by that factor.
+        """
+
+    def can_split(self, device: torch.device) -> bool:
+        """Whether the device's matrix units make `split` worth its while."""
+
+    def split(self, x: Tensor, out: Tensor, low: int, largest: Tensor | None = None) -> Tensor:
+        """Write x (rows, width) to `out` (terms, rows, width) in float16, and return its units.
+
+        Term `low` is lo and the others are hi, where x = units * (hi + lo). The units (rows, 1)
+        are powers of two, chosen for each row's largest entry, or for `largest` in all rows.
+        """

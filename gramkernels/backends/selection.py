@@ -12,12 +12,12 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from gramkernels.backends.interface import Kernels
+from gramkernels.backends.interface import Kernels, LayerKernels
 
 # name: (its module, what that module needs)
 _BACKENDS = {
     "cpu": ("gramkernels.backends.cpu", "gramkernels._C"),
-    "triton": ("gramkernels.backends.gpu.launch", "triton"),
+    "triton": ("gramkernels.backends.gpu.backend", "triton"),
 }
 _DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
 _chosen: ContextVar[str | None] = ContextVar("gramkernels_backend", default=None)
@@ -64,6 +64,11 @@ def kernels_for(tensor: Tensor) -> Kernels | None:
     """The kernels for `tensor`, or None where the reference runs."""
     name = backend_for(tensor)
     return None if name == "reference" else _load(name)
+
+
+def layer_kernels_for(tensor: Tensor) -> LayerKernels | None:
+    """The fused layers' kernels for `tensor`, or None where its back end has none."""
+    return cast(LayerKernels, _load("triton")) if backend_for(tensor) == "triton" else None
 
 
 @functools.cache

@@ -1,44 +1,135 @@
-"""Causal attention within packed documents on a CPU, for models whose Gram is being taken.
+"""Causal attention within packed documents, which needs no padding and no mask."""
 
-On short documents it is several times as fast as torch's kernel, and needs no padding.
-"""
-
+import itertools
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from gramkernels.backends.interface import Attention, LayerKernels
+from gramkernels.backends.selection import backend_for, layer_kernels_for
+from gramkernels.backends.trials import passes, samples, with_gradients
 from gramkernels.checks import check_float, check_indices, check_like, read_bounds
+from gramkernels.memory import to_device
+
+_WIDEST_HEAD = 256
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, scale: float) -> Tensor:
+class Packing:
+    """Where the documents of a packed row lie. One serves every layer of a pass.
+
+    Args:
+        cu_seqlens: N + 1 integers on the CPU that rise from 0 to `tokens`.
+    """
+
+    def __init__(self, cu_seqlens: Tensor, tokens: int) -> None:
+        check_indices("cu_seqlens", cu_seqlens, ("N + 1",), torch.device("cpu"))
+        self.bounds = read_bounds("cu_seqlens", cu_seqlens, tokens, "the number of tokens")
+        self.cu_seqlens = cu_seqlens.long().contiguous()
+        self._limits: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    def limits(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """For each token, the start and the end of its document."""
+        if device not in self._limits:
+            bounds = self.cu_seqlens
+            starts, ends = (
+                to_device(side.repeat_interleave(bounds.diff()), device, torch.int32)
+                for side in (bounds[:-1], bounds[1:])
+            )
+            self._limits[device] = starts, ends
+        return self._limits[device]
+
+
+def has_kernel(q: Tensor, k: Tensor, window: int | None = None, cap: float | None = None) -> bool:
+    """Whether `causal_attention` has a kernel for these. Its plain torch is a loop, and slow."""
+    if kernels := layer_kernels_for(q):
+        key = q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2], cap is not None
+        trial = partial(_try, kernels, *key)
+        return q.shape[2] <= _WIDEST_HEAD and passes("The attention kernel", key, trial)
+    return backend_for(q) == "cpu" and window is None and cap is None
+
+
+def causal_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    packing: Packing,
+    scale: float,
+    *,
+    window: int | None = None,
+    cap: float | None = None,
+) -> Tensor:
     """softmax(scale · q kᵀ) v over each token's own and earlier tokens of its document.
 
     Args:
-        q: (tokens, heads, d), float32.
+        q: (tokens, heads, d).
         k, v: (tokens, key heads, d). Each serves heads / key heads consecutive query heads.
-        cu_seqlens: N + 1 integers that rise from 0 to `tokens`.
         scale: positive.
+        window: a token sees at most this many tokens, itself included.
+        cap: a score s becomes cap · tanh(s / cap).
 
     Returns:
         (tokens, heads, d).
     """
-    cpu = torch.device("cpu")
-    check_float("q", q, ("tokens", "heads", "d"), cpu)
+    check_float("q", q, (packing.bounds[-1], "heads", "d"))
     check_like("k", k, (q.shape[0], "key heads", q.shape[2]), q)
     check_like("v", v, k.shape, q)
-    if q.dtype != torch.float32 or not k.numel() or q.shape[1] % k.shape[1] or not scale > 0:
+    if not k.numel() or q.shape[1] % k.shape[1] or not scale > 0:
         raise ValueError(
-            "q: expected float32, a multiple of k's heads and a positive scale, got "
-            f"{q.dtype}, shapes {tuple(q.shape)} and {tuple(k.shape)}, and scale {scale}"
+            "q: expected a multiple of k's heads and a positive scale, got "
+            f"shapes {tuple(q.shape)} and {tuple(k.shape)}, and scale {scale}"
         )
-    check_indices("cu_seqlens", cu_seqlens, ("N + 1",), cpu)
-    bounds = torch.tensor(read_bounds("cu_seqlens", cu_seqlens, len(q), "the number of tokens"))
-    return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), bounds, scale)
+    if not has_kernel(q, k, window, cap):
+        return reference(q, k, v, packing, scale, window, cap)
+    if kernels := layer_kernels_for(q):
+        return _OnGpu.apply(q, k, v, kernels, (*packing.limits(q.device), scale, window, cap))
+    wide = (tensor.float().contiguous() for tensor in (q, k, v))
+    return _OnCpu.apply(*wide, packing.cu_seqlens, scale).to(q.dtype)
 
 
-class _Attention(torch.autograd.Function):
+def reference(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    packing: Packing,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+) -> Tensor:
+    k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
+    parts = []
+    for start, end in itertools.pairwise(packing.bounds):
+        scores = scale * torch.einsum("ihd,jhd->hij", q[start:end], k[start:end])
+        scores = scores if cap is None else cap * torch.tanh(scores / cap)
+        seen = scores.new_ones(scores.shape[1:], dtype=torch.bool).tril()
+        seen = seen if window is None else seen.triu(1 - window)
+        weights = scores.masked_fill(~seen, -torch.inf).softmax(2)
+        parts.append(torch.einsum("hij,jhd->ihd", weights, v[start:end]))
+    return torch.cat(parts)
+
+
+class _OnGpu(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, kernels: LayerKernels, settings: Any
+    ) -> Tensor:
+        q, k, v = (t if t[0].is_contiguous() else t.contiguous() for t in (q, k, v))
+        results = kernels.attend(Attention(q, k, v, *settings))
+        ctx.save_for_backward(q, k, v, *results)
+        ctx.kernels, ctx.settings = kernels, settings
+        return results[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, *results = ctx.saved_tensors
+        call = Attention(q, k, v, *ctx.settings)
+        return *ctx.kernels.attend_backward(call, results, grad.contiguous()), None, None
+
+
+class _OnCpu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float) -> Tensor:
         from gramkernels.backends import cpu
@@ -57,3 +148,24 @@ class _Attention(torch.autograd.Function):
         dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         cpu.attend(*ctx.settings, q, k, v, dq, grad.contiguous(), dk, dv)
         return dq, dk, dv, None, None
+
+
+def _try(
+    kernels: LayerKernels,
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: int,
+    key_heads: int,
+    size: int,
+    capped: bool,
+) -> list[tuple[Tensor, Tensor]]:
+    """On a GPU the row spans several tiles. The interpreter is too slow for that."""
+    short, tokens = (37, 300) if device.type == "cuda" else (3, 12)
+    packing = Packing(torch.tensor([0, short, tokens], device="cpu"), tokens)
+    scale, window, cap = size**-0.5, 2 * tokens // 3, 3.0 if capped else None
+    settings = *packing.limits(device), scale, window, cap
+    return with_gradients(
+        lambda q, k, v: _OnGpu.apply(q, k, v, kernels, settings),
+        lambda q, k, v: reference(q, k, v, packing, scale, window, cap),
+        samples(device, dtype, *((tokens, count, size) for count in (heads, key_heads, key_heads))),
+    )

@@ -13,6 +13,7 @@ from gramkernels.checks import (
     read_bounds,
     require_tensors,
 )
+from gramkernels.memory import to_device
 
 Other = tuple[Tensor, Tensor, Tensor | None] | tuple[Tensor, Tensor]
 
@@ -67,9 +68,7 @@ class Signals(NamedTuple):
             cu_seqlens = torch.arange(docs + 1, device=x.device).mul_(length)
             return Batch(x.flatten(0, 1), dy.flatten(0, 1), cu_seqlens, bounds)
         bounds = read_bounds(f"cu_seqlens{suffix}", cu_seqlens, x.shape[0], "the number of tokens")
-        # The copy is staged at once unless the memory is pinned, when the caller could race it.
-        wait = x.is_cpu or (cu_seqlens.is_cpu and cu_seqlens.is_pinned())
-        cu_seqlens = cu_seqlens.to(x.device, torch.int64, non_blocking=not wait).contiguous()
+        cu_seqlens = to_device(cu_seqlens, x.device, torch.int64).contiguous()
         return Batch(x, dy, cu_seqlens, bounds)
 
 

@@ -18,7 +18,8 @@ from gramkernels.ops.batch import (
 )
 from gramkernels.ops.gram import reference_gram
 from gramkernels.ops.registry import register, register_into
-from gramkernels.precond import Parts, Precond, flatten
+from gramkernels.ops.roots import fold
+from gramkernels.precond import Parts, Precond, Root, flatten
 
 
 def linear_gram(
@@ -36,15 +37,17 @@ def linear_gram(
         x: the layer's input, (N, T, d_in), or (tokens, d_in) with `cu_seqlens`.
         dy: the gradient of the summed losses at y, (N, T, d_out) or (tokens, d_out), of x's dtype.
         cu_seqlens: N + 1 integers that rise from 0 to `tokens`.
-        precond: P, as a non-negative (d_out, d_in) tensor or a `Kron`.
+        precond: P, as a non-negative (d_out, d_in) tensor, a `Kron` or a `Root`.
         other: (x2, dy2, cu_seqlens2) of M more documents, for the block between the two batches.
         accumulate: a tensor that the block is added to in place, and that is then returned.
 
     Returns:
         (N, N), or (N, M) with `other`, in float32 (float64 for float64 input).
     """
-    second = require_signals(x, dy, cu_seqlens, other)
-    block = _linear_gram(x, dy, cu_seqlens, *flatten("precond", precond), *second)
+    x2, dy2, cu2 = require_signals(x, dy, cu_seqlens, other)
+    first = _folded(precond, x, dy)
+    second = (None, None) if x2 is None or dy2 is None else _folded(precond, x2, dy2)
+    block = _linear_gram(*first, cu_seqlens, *flatten("precond", precond), *second, cu2)
     return add_into(accumulate, block)
 
 
@@ -66,11 +69,22 @@ def linear_features(
         (N, d_out · d_in), flattened from the weight's shape (d_out, d_in).
     """
     require_signals(x, dy, cu_seqlens)
+    x, dy = _folded(precond, x, dy)
     if out is None:
         return _linear_features(x, dy, cu_seqlens, *flatten("precond", precond))
     require_tensors(out=out)
     _linear_features_into(out, x, dy, cu_seqlens, *flatten("precond", precond))
     return out
+
+
+def _folded(precond: Precond, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    """The signals with a `Root`'s matrices applied, which leaves its diagonal to the op."""
+    if not (isinstance(precond, Root) and precond.has_matrices and x.ndim > 1 and dy.ndim > 1):
+        return x, dy
+    precond.check("precond", dy.shape[-1], x.shape[-1], x.device)
+    dtype = result_dtype(x)
+    x, dy = fold(precond, x, dy)
+    return x.to(dtype), dy.to(dtype)
 
 
 _ARGUMENTS = (
@@ -114,7 +128,7 @@ class _Linear:
             )
             for batch in batches
         ]
-        return batches, None if root is None else root.contiguous()
+        return batches, root
 
 
 class _LinearFeatures(_Linear):

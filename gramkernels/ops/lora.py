@@ -22,9 +22,10 @@ from gramkernels.ops.batch import (
     outer_products,
     require_signals,
 )
-from gramkernels.ops.gram import reference_gram
+from gramkernels.ops.gram import gram, reference_gram
+from gramkernels.ops.grouped import LoraSignals, grouped_features
 from gramkernels.ops.registry import register
-from gramkernels.precond import Parts, Precond, flatten
+from gramkernels.precond import Parts, Precond, Root, as_pair, flatten
 
 
 def lora_gram(
@@ -48,7 +49,8 @@ def lora_gram(
         b: (d_out, r).
         cu_seqlens: N + 1 integers that rise from 0 to `tokens`.
         scale: the adapter's scaling.
-        precond: (P_a, P_b). Each is a non-negative tensor of its weight's shape, a `Kron` or None.
+        precond: (P_a, P_b). Each is a non-negative tensor of its weight's shape, a `Kron`, a `Root`
+            or None. With a `Root` that has matrices, the gradients are held whole.
         other: (x2, dy2, cu_seqlens2) of M more documents, for the block between the two batches.
         accumulate: a tensor that the block is added to in place, and that is then returned.
 
@@ -56,8 +58,11 @@ def lora_gram(
         (N, N), or (N, M) with `other`, in float32 (float64 for float64 input).
     """
     second = require_signals(x, dy, cu_seqlens, other)
-    block = _lora_gram(x, dy, a, b, cu_seqlens, *_settings(a, b, scale, precond), *second)
-    return add_into(accumulate, block)
+    settings = _settings(a, b, scale, precond)
+    if not _has_root_matrices(precond):
+        return add_into(accumulate, _lora_gram(x, dy, a, b, cu_seqlens, *settings, *second))
+    call = _Lora(x, dy, a, b, cu_seqlens, *settings, *second)
+    return add_into(accumulate, gram(*call.grouped(precond)))
 
 
 def lora_features(
@@ -77,16 +82,19 @@ def lora_features(
         P_b^½ g_b flattened from (r, d_out).
     """
     require_signals(x, dy, cu_seqlens)
-    return _lora_features(x, dy, a, b, cu_seqlens, *_settings(a, b, scale, precond))
+    arguments: Any = x, dy, a, b, cu_seqlens, *_settings(a, b, scale, precond)
+    if _has_root_matrices(precond):
+        return _Lora(*arguments).grouped(precond)[0]
+    return _lora_features(*arguments)
+
+
+def _has_root_matrices(precond: Any) -> bool:
+    return any(isinstance(own, Root) and own.has_matrices for own in as_pair(precond))
 
 
 def _settings(a: Tensor, b: Tensor, scale: float, precond: Any) -> tuple[Any, ...]:
     require_tensors(a=a, b=b)
-    if precond is None:
-        precond = None, None
-    if not isinstance(precond, tuple | list) or len(precond) != 2:
-        got = len(precond) if isinstance(precond, tuple | list) else f"a {type(precond).__name__}"
-        raise ValueError(f"precond: expected a pair (for a, for b), got {got}")
+    precond = as_pair(precond)
     if isinstance(scale, Tensor) and scale.requires_grad:
         raise TypeError("scale: expected a number, got a tensor that requires grad")
     return float(scale), *flatten("precond[0]", precond[0]), *flatten("precond[1]", precond[1])
@@ -137,10 +145,25 @@ class _Lora:
             raise ValueError(f"scale: expected a finite number, got {self.scale}")
         return shape
 
-    def roots(self, *, symmetric: bool) -> tuple[Parts, Parts]:
+    def grouped(self, precond: Any) -> list[Tensor]:
+        """Each batch's features, by way of the thin products and `grouped_features`."""
+        self.check()
+        features = []
+        for x, dy, cu_seqlens, _ in self.signals:
+            if cu_seqlens is None:
+                cu_seqlens = torch.arange(x.shape[0] + 1, device="cpu") * x.shape[1]
+                x, dy = x.flatten(0, 1), dy.flatten(0, 1)
+            a, b = (self.scale * factor.to(self.dtype) for factor in (self.a, self.b))
+            with torch.autocast(x.device.type, enabled=False):
+                thin = x.to(self.dtype) @ a.T, dy.to(self.dtype) @ b
+            features.append(grouped_features([LoraSignals(x, dy, *thin, precond)], cu_seqlens))
+        return features
+
+    def roots(self, *, symmetric: bool, transposed: bool = False) -> tuple[Parts, Parts]:
+        """b's diagonal is `transposed` for the kernels, which hold its gradient that way."""
         return (
             self.for_a.roots(self.dtype, symmetric=symmetric),
-            self.for_b.roots(self.dtype, symmetric=symmetric),
+            self.for_b.roots(self.dtype, symmetric=symmetric, transposed=transposed),
         )
 
     def gradients(self, signals: Signals) -> tuple[Tensor, Tensor]:
@@ -154,7 +177,7 @@ class _Lora:
 
     def sides(self, *, symmetric: bool) -> list[_Side]:
         """The narrower side first. The scale and rank-sized factors fold into a and b."""
-        for_a, for_b = self.roots(symmetric=symmetric)
+        for_a, for_b = self.roots(symmetric=symmetric, transposed=True)
         a, bt = self.a.float(), self.b.float().T
         if for_b.right is not None:
             a = (for_b.right.T.double() @ a.double()).float()  # Autocast leaves float64 alone.
@@ -162,11 +185,9 @@ class _Lora:
             bt = (for_a.left.T.double() @ bt.double()).float()
         if self.scale != 1:
             a, bt = a * self.scale, bt * self.scale
-        root_a = None if for_a.diag is None else for_a.diag.contiguous()
-        root_b = None if for_b.diag is None else for_b.diag.T.contiguous()
         sides = [
-            _Side(0, a.contiguous(), root_a, for_a.right),
-            _Side(1, bt.contiguous(), root_b, for_b.left),
+            _Side(0, a.contiguous(), for_a.diag, for_a.right),
+            _Side(1, bt.contiguous(), for_b.diag, for_b.left),
         ]
         return sides if a.shape[1] <= bt.shape[1] else sides[::-1]
 

@@ -78,20 +78,33 @@ def register_into(call_type: Any) -> Callable[..., None]:
             raise ValueError(f"out: expected {result_dtype(args[0])}, got {out.dtype}")
 
     def run(out: Tensor, *args: Any) -> None:
-        check(out, *args)
         call, kernels = call_type(*args), _kernels(out.shape, args[0])
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (out, *args)):
-            raise ValueError("out: expected tensors that need no gradient, got one that does")
         if kernels and out.stride(1) == 1 and out.stride(0) >= out.shape[1]:
             call.run(kernels, out)
-            torch.autograd.graph.increment_version(out)
         else:
             out.copy_(call.run(kernels) if kernels else _reference(call, args[0]))
 
-    _library.define(f"{name}_into(Tensor(a!) out, {arguments} -> ()", tags=_TAGS)
-    _library.impl(f"{name}_into", run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"gramkernels::{name}_into", check, lib=_library)
-    return getattr(torch.ops.gramkernels, f"{name}_into").default
+    return register_mutating(f"{name}_into(Tensor(a!) out, {arguments} -> ()", check, run)
+
+
+def register_mutating(
+    schema: str, check: Callable[..., None], write: Callable[..., None]
+) -> Callable[..., None]:
+    """Define an op that writes to its first argument, and has no gradient."""
+    name = schema.partition("(")[0]
+
+    def run(out: Tensor, *args: Any) -> None:
+        check(out, *args)
+        values = (v for arg in (out, *args) for v in (arg if isinstance(arg, list) else [arg]))
+        if torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values):
+            raise ValueError("out: expected tensors that need no gradient, got one that does")
+        write(out, *args)
+        torch.autograd.graph.increment_version(out)
+
+    _library.define(schema, tags=_TAGS)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gramkernels::{name}", check, lib=_library)
+    return getattr(torch.ops.gramkernels, name).default
 
 
 def _kernels(shape: Sequence[int], first: Tensor) -> Kernels | None:

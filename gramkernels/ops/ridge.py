@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gramkernels.backends.interface import Eigh
 from gramkernels.checks import (
     check_finite,
     check_float,
@@ -20,6 +21,7 @@ from gramkernels.checks import (
     require_tensors,
     result_dtype,
 )
+from gramkernels.memory import to_device, to_float64
 from gramkernels.ops.registry import register
 
 Subsets = Tensor | Sequence[Sequence[int]] | Sequence[Tensor]
@@ -58,7 +60,7 @@ def ridge_solve(blocks: Tensor, lambda0: Lambdas) -> Tensor:
 
 
 def _as_lambdas(lambda0: Lambdas) -> Tensor:
-    values = torch.as_tensor(lambda0, dtype=torch.float64)
+    values = torch.as_tensor(lambda0, dtype=torch.float64, device="cpu")
     return values[None] if values.ndim == 0 else values
 
 
@@ -66,14 +68,16 @@ def flatten_subsets(subsets: Subsets) -> tuple[Tensor, Tensor]:
     """All members in one tensor, and the K + 1 bounds of the subsets."""
     if isinstance(subsets, Tensor):
         check_indices("subsets", subsets, ("K", "S"), subsets.device)
-        return subsets.flatten(), torch.arange(subsets.shape[0] + 1) * subsets.shape[1]
+        return subsets.flatten(), torch.arange(len(subsets) + 1, device="cpu") * subsets.shape[1]
     parts = []
     for k, subset in enumerate(subsets):
         part = torch.as_tensor(subset, device="cpu")
         if part.shape != (0,):
             check_indices(f"subsets[{k}] (a list of indices)", part, ("S",), part.device)
         parts.append(part.long())
-    bounds = torch.tensor([0, *itertools.accumulate([part.shape[0] for part in parts])])
+    bounds = torch.tensor(
+        [0, *itertools.accumulate([part.shape[0] for part in parts])], device="cpu"
+    )
     return torch.cat(parts) if parts else bounds[:0], bounds
 
 
@@ -94,14 +98,16 @@ def read_subsets(members: Tensor, ends: Tensor, size: int) -> tuple[Tensor, list
     return members, bounds
 
 
-def _solve(name: str, blocks: Tensor, lambda0: Tensor, eps: float) -> Tensor:
+def _solve(
+    name: str, blocks: Tensor, lambda0: Tensor, eps: float, eigh: Eigh = torch.linalg.eigh
+) -> Tensor:
     """x (K, L, S) in float64, through eigh. `eps` is that of the blocks' entries."""
-    blocks, size = blocks.double(), blocks.shape[1]
+    blocks, size = to_float64(blocks), blocks.shape[1]
     trace = blocks.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
-    ridge = lambda0.to(blocks.device)[:, None] * trace / size
+    ridge = to_device(lambda0, blocks.device)[:, None] * trace / size
     blocks, skew = (blocks + blocks.mT) / 2, (blocks - blocks.mT).detach()
     with torch.no_grad():
-        values, vectors = torch.linalg.eigh(blocks)
+        values, vectors = eigh(blocks)
         _check_blocks(name, skew, values)
         # Rounding may make an eigenvalue negative: it never takes away more than half the ridge.
         shifted = torch.maximum(values[:, None] + ridge, ridge / 2)
@@ -132,7 +138,7 @@ def _check_blocks(name: str, skew: Tensor, values: Tensor) -> None:
 
 
 class _Ridge:
-    """What the two ops share. Only the CPU has kernels: on a GPU, torch's eigh does the work."""
+    """What the two ops share. The CPU has its own solver, and a GPU a batched eigensolver."""
 
     name: str
 
@@ -151,7 +157,7 @@ class _Ridge:
     def checked_lambdas(self) -> Tensor:
         check_non_negative("lambda0", self.lambda0)
         check_finite(self.name, self.matrix)
-        return self.lambda0.double().contiguous()
+        return to_float64(self.lambda0).contiguous()
 
 
 class _RidgeSolve(_Ridge):
@@ -165,15 +171,17 @@ class _RidgeSolve(_Ridge):
             raise ValueError("blocks: expected at least one document a block, got empty ones")
         return blocks.shape[0], self.check_lambdas(), blocks.shape[1]
 
-    def reference(self) -> Tensor:
-        return _solve("blocks", self.matrix, self.checked_lambdas(), self.eps).to(self.dtype)
+    def reference(self, eigh: Eigh = torch.linalg.eigh) -> Tensor:
+        x = _solve("blocks", self.matrix, self.checked_lambdas(), self.eps, eigh)
+        return x.to(self.dtype).to(self.matrix.device)
 
     def run(self, kernels: Any) -> Tensor:
         if not hasattr(kernels, "ridge_solve"):
-            return self.reference()
+            return self.reference(kernels.eigh).contiguous()
         blocks, lambda0 = self.matrix, self.checked_lambdas().cpu()
         count, size = blocks.shape[:2]
-        stacked, bounds = blocks.float().contiguous().view(-1, size), torch.arange(count + 1) * size
+        stacked = blocks.float().contiguous().view(-1, size)
+        bounds = torch.arange(count + 1, device="cpu") * size
         x, unsafe = kernels.ridge_solve(stacked, None, bounds, lambda0, self.eps)
         x = x.view(-1, count, size).transpose(0, 1)
         if unsafe.any():
@@ -196,17 +204,23 @@ class _RidgePath(_Ridge):
         check_indices("bounds", self.bounds, ("K + 1",), gram.device)
         return self.bounds.shape[0] - 1, self.check_lambdas(), gram.shape[0]
 
-    def reference(self) -> Tensor:
+    def reference(self, eigh: Eigh = torch.linalg.eigh) -> Tensor:
         gram, (members, bounds), lambda0 = self.matrix, self._subsets(), self.checked_lambdas()
-        members = members.to(gram.device)
+        members, everyone = to_device(members, gram.device), range(len(bounds) - 1)
         scores = gram.new_empty(self.shape(), dtype=self.dtype)
-        for chosen, slots, x in self._solutions(members, bounds, range(len(bounds) - 1), lambda0):
-            scores[chosen] = (x @ gram.T[members[slots]].double()).to(self.dtype)
+        for chosen, slots, x in self._solutions(members, bounds, everyone, lambda0, eigh):
+            rows = to_device(chosen, gram.device)
+            step = max(_GROUP_ENTRIES // (slots.shape[1] * len(gram)), 1)
+            for own, places, weights in zip(
+                *(t.split(step) for t in (rows, slots, x)), strict=True
+            ):
+                columns = to_float64(gram.T[members[places]])
+                scores[own] = (weights @ columns).to(self.dtype).to(gram.device)
         return scores
 
     def run(self, kernels: Any) -> Tensor:
         if not hasattr(kernels, "ridge_solve"):
-            return self.reference()
+            return self.reference(kernels.eigh).contiguous()
         (members, bounds), lambda0 = self._subsets(), self.checked_lambdas().cpu()
         gram, offsets = self.matrix.float().contiguous(), self.bounds.long().contiguous()
         x, unsafe = kernels.ridge_solve(gram, members, offsets, lambda0, self.eps)
@@ -219,22 +233,28 @@ class _RidgePath(_Ridge):
         return read_subsets(self.members, self.bounds, self.matrix.shape[0])
 
     def _solutions(
-        self, members: Tensor, bounds: list[int], chosen: Sequence[int], lambda0: Tensor
+        self,
+        members: Tensor,
+        bounds: list[int],
+        chosen: Sequence[int],
+        lambda0: Tensor,
+        eigh: Eigh = torch.linalg.eigh,
     ) -> Iterator[tuple[list[int], Tensor, Tensor]]:
         """Groups of subsets of one size: their numbers, their places in `members`, and x."""
         by_size = defaultdict(list)
         for k in chosen:
             by_size[bounds[k + 1] - bounds[k]].append(k)
         for size, same in by_size.items():
-            step = max(_GROUP_ENTRIES // (size * self.matrix.shape[0]), 1)
+            step = max(_GROUP_ENTRIES // (2 * size * size), 1)
             for group in (same[i : i + step] for i in range(0, len(same), step)):
-                slots = torch.tensor([bounds[k] for k in group])[:, None] + torch.arange(size)
+                firsts = to_device([bounds[k] for k in group], members.device)
+                slots = firsts[:, None] + torch.arange(size, device=members.device)
                 rows = members[slots]
                 blocks = self.matrix[rows[:, :, None], rows[:, None]]
-                yield group, slots, _solve("gram", blocks, lambda0, self.eps)
+                yield group, slots, _solve("gram", blocks, lambda0, self.eps, eigh)
 
 
-# A group's columns of the Gram take 128 MiB at most.
+# The blocks of a group, or their columns of the Gram, take 128 MiB at most.
 _GROUP_ENTRIES = 1 << 24
 
 _ridge_solve = register(_RidgeSolve)

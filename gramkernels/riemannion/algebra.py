@@ -4,12 +4,11 @@ The stacks [b, m_b] = Q_u R_u and [aᵀ, m_aᵀ] = Q_v R_v give orthonormal base
 In those the momentum, its polar factor and the new product are all 2r by 2r.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-Eigh = Callable[[Tensor], tuple[Tensor, Tensor]]
+from gramkernels.backends.interface import Eigh
+from gramkernels.memory import to_float64
 
 _EPS = torch.finfo(torch.float64).eps
 _NEGLIGIBLE = 1e-6
@@ -91,7 +90,7 @@ def normal_form(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:
 
     None if the factors are that already: momentum lives in their basis, which must then stay.
     """
-    a, b = a.double(), b.double()
+    a, b = to_float64(a), to_float64(b)
     rank = min(a.shape)
     wanted = (torch.arange(len(a), device=a.device) < rank).diag().double()
     norms = b.norm(dim=0)

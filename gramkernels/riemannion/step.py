@@ -14,7 +14,7 @@ from torch import Tensor
 from gramkernels.backends.interface import Kernels, Stack
 from gramkernels.backends.selection import kernels_for
 from gramkernels.checks import check_float, check_like, result_dtype
-from gramkernels.memory import empty
+from gramkernels.memory import empty, to_device, to_float64
 from gramkernels.riemannion import algebra
 
 _LARGEST_KERNEL_RANK = 128
@@ -53,7 +53,7 @@ def riemannion_step(layers: Sequence[Layer]) -> None:
         _check(index, layer)
         groups[min(layer.a.shape), layer.a.dtype, layer.a.device].append(index)
     updates = []
-    for (rank, _, device), members in groups.items():
+    for (rank, _, _), members in groups.items():
         own = [layers[index] for index in members]
         stacks = [stack for layer in own for stack in _stacks(layer, rank)]
         kernels = kernels_for(own[0].a) if rank <= _LARGEST_KERNEL_RANK else None
@@ -62,9 +62,11 @@ def riemannion_step(layers: Sequence[Layer]) -> None:
         finite = grams.diagonal(dim1=2, dim2=3).sum((1, 2)).isfinite()
         if not finite.all():
             raise NonFiniteError(members[int((~finite).nonzero()[0])])
-        rows = torch.tensor([(layer.b.shape[0], layer.a.shape[1]) for layer in own], device=device)
+        rows = to_device([(layer.b.shape[0], layer.a.shape[1]) for layer in own], grams.device)
         settings = [(o.lr / o.scale, 1 - o.lr * o.weight_decay, o.momentum) for o in own]
-        mixes = _mixes(kernels, own[0].a, grams, rows, grams.new_tensor(settings))
+        mixes = _mixes(
+            kernels, own[0].a, grams, rows, to_device(settings, grams.device, grams.dtype)
+        )
         updates.append((kernels, stacks, mixes))
     for kernels, stacks, mixes in updates:
         _update(kernels, stacks, mixes)
@@ -111,7 +113,7 @@ def _stacked(stack: Stack) -> Tensor:
 
 
 def _reference_grams(stacks: Sequence[Stack]) -> Tensor:
-    return torch.stack([t.T @ t for t in (_stacked(stack).double() for stack in stacks)])
+    return torch.stack([t.T @ t for t in (to_float64(_stacked(stack)) for stack in stacks)])
 
 
 def _update(kernels: Kernels | None, stacks: Sequence[Stack], mixes: Tensor) -> None:
@@ -119,7 +121,7 @@ def _update(kernels: Kernels | None, stacks: Sequence[Stack], mixes: Tensor) -> 
         kernels.stack_update(stacks, mixes)
         return
     for stack, mix in zip(stacks, mixes, strict=True):
-        factor, momentum = (_stacked(stack).double() @ mix.double()).chunk(2, 1)
+        factor, momentum = (to_float64(_stacked(stack)) @ mix.double()).to(mix.dtype).chunk(2, 1)
         stack.factor.copy_(factor)
         _laid_like(stack.factor, stack.momentum).copy_(momentum)
 

@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gramkernels import SlowPathWarning
     from gramtorch import adapters, anchoring, predictors
     from gramtorch.effective_ridge.controller import EffectiveRidge
     from gramtorch.hooks.callback import GramCallback
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from gramtorch.models.structure import lora_pairs
     from gramtorch.optim.riemannion import Riemannion
     from gramtorch.optim.start import locally_optimal_init
-    from gramtorch.passes.selfcheck import SlowPathWarning
     from gramtorch.preconditioners.frozen import Preconditioner
     from gramtorch.prediction.forecast import Prediction, predict
     from gramtorch.prediction.retraining import NotLearnedWarning, retrain

@@ -70,10 +70,15 @@ def choose_lambda(
 
     The default candidates are half-decades from 1e-5 to 1e5.
     """
-    values = torch.logspace(5, -5, 21, dtype=torch.float64) if lambda0 is None else lambda0
+    halves = torch.logspace(5, -5, 21, dtype=torch.float64, device="cpu")
+    values = halves if lambda0 is None else lambda0
     path = -ridge_path(gram, subsets, values)
     scores = [lds(own, observed, subsets, resamples=1).score for own in path.unbind(1)]
-    return float(torch.as_tensor(values, dtype=torch.float64).flatten()[scores.index(max(scores))])
+    return float(
+        torch.as_tensor(values, dtype=torch.float64, device="cpu").flatten()[
+            scores.index(max(scores))
+        ]
+    )
 
 
 def flow_filter(z: Tensor) -> Tensor:
@@ -121,7 +126,7 @@ def _follow(
 
 
 def _each(name: str, numbers: Numbers, count: int) -> Tensor:
-    values = torch.as_tensor(numbers, dtype=torch.float64)
+    values = torch.as_tensor(numbers, dtype=torch.float64, device="cpu")
     if values.shape not in ((), (count,)):
         raise ValueError(
             f"{name}: expected one number, or one for each of {count} Grams, got {numbers}"

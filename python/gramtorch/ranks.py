@@ -121,7 +121,7 @@ class Team:
         """Send matrix j to rank j, and return those that came, stacked by rank."""
         if self.size == 1:
             return pieces[0]
-        like, rows = pieces[self.rank], torch.tensor([len(piece) for piece in pieces])
+        like, rows = pieces[self.rank], torch.tensor([len(piece) for piece in pieces], device="cpu")
         coming = torch.empty_like(rows)
         self._call(dist.all_to_all_single, coming, rows, group=self._talk)
         out = empty(like, (int(coming.sum()), like.shape[1]), like.dtype)

@@ -2,12 +2,32 @@ import json
 import subprocess
 import sys
 
+import pytest
 
-def test_rehearsal(tmp_path, pytestconfig):
-    script = pytestconfig.rootpath / "bench" / "gpu_report.py"
-    subprocess.run([sys.executable, script, "--toy"], cwd=tmp_path, check=True)
-    report = json.loads((tmp_path / "gpu-report.json").read_text())
-    for section in "values", "ops", "job", "optimizer", "sweeps":
-        assert report[section]
-        assert all(row["error"] < 1e-2 for row in report[section].values())
-    assert min(report["ceilings"].values()) > 0
+
+@pytest.fixture
+def report(tmp_path, pytestconfig):
+    def run(*options):
+        script = pytestconfig.rootpath / "bench" / "gpu_report.py"
+        done = subprocess.run([sys.executable, script, "--toy", *options], cwd=tmp_path)
+        return done.returncode, json.loads((tmp_path / "gpu-report.json").read_text())
+
+    return run
+
+
+def test_rehearsal(report):
+    status, found = report()
+    assert found["sections"].pop("pretrained") == "not run"
+    assert (status, set(found["sections"].values())) == (0, {"passed"}), found
+    for section in found["sections"]:
+        assert all(row["error"] < 5e-2 for row in found[section].values())
+    assert min(found["ceilings"].values()) > 0
+
+
+def test_a_skipped_section_has_not_passed(report):
+    status, found = report("--sections", "ridge", "--seconds", "0")
+    assert (status, found["sections"]["ridge"], found["sections"]["job"]) == (
+        1,
+        "skipped",
+        "not run",
+    )

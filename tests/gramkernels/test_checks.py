@@ -29,7 +29,7 @@ LORA = [
     ({"cu_seqlens": torch.tensor([0.0, 6])}, "cu_seqlens: expected integers, got torch.float32"),
     ({"cu_seqlens": torch.zeros(0).long()}, "cu_seqlens: expected N + 1 entries, got none"),
     ({"precond": A}, "precond: expected a pair (for a, for b), got a Tensor"),
-    ({"precond": (A, "adam")}, "precond[1]: expected a tensor, a Kron or None, got str"),
+    ({"precond": (A, "adam")}, "precond[1]: expected a tensor, a Kron, a Root or None, got str"),
     ({"precond": (B, A)}, "precond[0]: expected shape (2, 4), got (3, 2)"),
     ({"precond": (A, -B)}, "precond[1]: expected finite values >= 0, got -1 (negative) at [0, 0]"),
     ({"precond": (A * torch.nan, B)}, "precond[0]: expected finite values >= 0, got NaN"),

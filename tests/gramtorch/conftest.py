@@ -1,11 +1,12 @@
 import pytest
+import torch
 
-from gramtorch.passes import engine
 
-
-@pytest.fixture
-def routes(monkeypatch):
-    """The routes that the self-check has chosen so far."""
-    chosen, choose = [], engine.choose_route
-    monkeypatch.setattr(engine, "choose_route", lambda *a: chosen.append(choose(*a)) or chosen[-1])
-    return chosen
+@pytest.fixture(autouse=True)
+def _on_the_gpu(request):
+    """With a GPU, it is the default device, so the tests' models and tensors lie on it."""
+    if not torch.cuda.is_available() or request.node.get_closest_marker("cpu"):
+        yield
+        return
+    with torch.device("cuda", 0):
+        yield

@@ -81,9 +81,9 @@ def triton_device(monkeypatch):
 def small_panels(monkeypatch):
     """Makes toy inputs take the routes of large ones."""
     from gramkernels.backends import cpu
-    from gramkernels.backends.gpu import launch, tiles
+    from gramkernels.backends.gpu import backend, tiles
 
-    for kernels in cpu, launch:
+    for kernels in cpu, backend:
         monkeypatch.setattr(kernels, "PANEL_BYTES", 4096)
         monkeypatch.setattr(kernels, "PANEL_COLUMNS", 48)
         monkeypatch.setattr(kernels, "PAIR_TOKENS", 24)

@@ -78,7 +78,7 @@ def documents(lengths=(9, 30, 2, 17, 24, 17), seed=1):
     """Every other one has an unlabelled prompt."""
     generator, docs = torch.Generator().manual_seed(seed), []
     for i, length in enumerate(lengths):
-        ids = torch.randint(3, VOCABULARY, (length,), generator=generator).tolist()
+        ids = torch.randint(3, VOCABULARY, (length,), generator=generator, device="cpu").tolist()
         prompt = length // 2
         docs.append({"input_ids": ids})
         if i % 2:

@@ -1,14 +1,18 @@
-"""The Triton kernels. None uses atomics: each sum has one owner and a fixed order.
+"""The kernels of outer products and Gram blocks. None uses atomics.
 
-OPERAND is the type that the matrix units multiply, and sums are float32. Addresses are int64.
+Each sum has one owner and a fixed order. OPERAND is the type that the matrix units multiply, and
+sums are float32. Addresses are int64.
 """
 
 import triton
 import triton.language as tl
 
+# The most columns that one float32 sum takes before it is added to its slot.
+_SUMMED = tl.constexpr(4096)
+
 
 @triton.jit
-def _load(
+def load_tile(
     base: tl.tensor,
     rows: tl.tensor,
     row_stride: tl.tensor,
@@ -57,15 +61,15 @@ def sweep_kernel(
     thin += start * thin_row
     wide += start * wide_row
     if weight is not None:
-        weights = tl.trans(_load(weight, rows, weight_row, m, cols, 1, n).to(OPERAND))
+        weights = tl.trans(load_tile(weight, rows, weight_row, m, cols, 1, n).to(OPERAND))
         shares += col_tile.to(tl.int64) * share_size + start * m
 
     # The tile is held transposed: Hopper's matrix instructions need 64 rows, which a rank lacks.
     tile = tl.zeros((COLS, ROWS), tl.float32)
     for first in range(0, length, DEPTH):
         tokens = first + tl.arange(0, DEPTH)
-        u = _load(thin, tokens, thin_row, length, rows, thin_col, m).to(OPERAND)
-        v = _load(wide, tokens, wide_row, length, cols, wide_col, n).to(OPERAND)
+        u = load_tile(thin, tokens, thin_row, length, rows, thin_col, m).to(OPERAND)
+        v = load_tile(wide, tokens, wide_row, length, cols, wide_col, n).to(OPERAND)
         tile = tl.dot(tl.trans(v), u, tile, input_precision=PRECISION)
         if weight is not None:
             share = tl.dot(v, weights, input_precision=PRECISION)
@@ -74,7 +78,7 @@ def sweep_kernel(
 
     tile = tl.trans(tile)
     if root is not None:
-        tile *= _load(root, rows, root_row, m, cols, 1, n)
+        tile *= load_tile(root, rows, root_row, m, cols, 1, n)
     out += doc.to(tl.int64) * out_doc + rows[:, None].to(tl.int64) * out_row + cols[None, :]
     tl.store(out, tile, (rows[:, None] < m) & (cols[None, :] < n))
 
@@ -115,13 +119,13 @@ def fused_kernel(
             u = tl.permute(u.to(OPERAND), (0, 2, 1))
             tiles = tl.dot(u, v.to(OPERAND), tiles, input_precision=PRECISION)
         if root is not None:
-            tiles *= _load(root, rows, root_row, m, cols, 1, n)[None, :, :]
+            tiles *= load_tile(root, rows, root_row, m, cols, 1, n)[None, :, :]
         features = tl.reshape(tiles.to(OPERAND), (ROWS, COLS * COLS))
         gram = tl.dot(features, tl.trans(features), gram, input_precision=PRECISION)
     _add_to(slots + tl.program_id(0) * count * pitch, gram, docs, count, docs, pitch)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["n", "m"])
 def dot_kernel(
     f: tl.tensor, f_row: tl.tensor, f_col: tl.tensor, n: tl.tensor,
     g: tl.tensor, g_row: tl.tensor, g_col: tl.tensor, m: tl.tensor,
@@ -138,18 +142,24 @@ def dot_kernel(
     if LOWER and col_tile > row_tile:
         return
     rows, cols = row_tile * ROWS + tl.arange(0, ROWS), col_tile * COLS + tl.arange(0, COLS)
-    tile = tl.zeros((ROWS, COLS), tl.float32)
-    for first in range(split * span, tl.minimum(split * span + span, width), DEPTH):
-        shared = tl.multiple_of(first, DEPTH) + tl.arange(0, DEPTH)
-        left = _load(f, rows, f_row, n, shared, f_col, width)
-        if diag is not None:
-            left = left.to(tl.float32) * tl.load(diag + shared, shared < width, 0.0)[None, :]
-        right = tl.trans(_load(g, cols, g_row, m, shared, g_col, width).to(OPERAND))
-        tile = tl.dot(left.to(OPERAND), right, tile, input_precision=PRECISION)
-    _add_to(slots + split.to(tl.int64) * n * pitch, tile, rows, n, cols, pitch)
+    slots += split.to(tl.int64) * n * pitch
+    f, g = f + split.to(tl.int64) * span * f_col, g + split.to(tl.int64) * span * g_col
+    if diag is not None:
+        diag += split.to(tl.int64) * span
+    width = tl.minimum(span, width - split * span)
+    for start in range(0, width, _SUMMED):
+        tile = tl.zeros((ROWS, COLS), tl.float32)
+        for first in range(start, tl.minimum(start + _SUMMED, width), DEPTH):
+            shared = tl.multiple_of(first, DEPTH) + tl.arange(0, DEPTH)
+            left = load_tile(f, rows, f_row, n, shared, f_col, width)
+            if diag is not None:
+                left = left.to(tl.float32) * tl.load(diag + shared, shared < width, 0.0)[None, :]
+            right = tl.trans(load_tile(g, cols, g_row, m, shared, g_col, width).to(OPERAND))
+            tile = tl.dot(left.to(OPERAND), right, tile, input_precision=PRECISION)
+        _add_to(slots, tile, rows, n, cols, pitch)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "n"])
 def reduce_kernel(
     slots: tl.tensor, count: tl.tensor, pitch: tl.tensor,
     out: tl.tensor, n: tl.tensor, m: tl.tensor, LOWER: tl.constexpr, ADD: tl.constexpr,

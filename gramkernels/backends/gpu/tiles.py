@@ -8,6 +8,11 @@ class Chip:
     arch: str  # "sm_90", "gfx942", ...
     processors: int
 
+    @property
+    def has_bfloat16_units(self) -> bool:
+        """NVIDIA's chips before Ampere have none, and their 16-bit tiles would spill."""
+        return not self.arch.startswith("sm_") or int(self.arch[3:]) >= 80
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -31,7 +36,27 @@ TILES = {
     "dot32": (Tile(32, 32, 64), Tile(32, 32, 32)),
     "dot64": (Tile(64, 64, 32, 4, 4), Tile(64, 64, 16, 8)),
     "dot128": (Tile(128, 128, 32, 8, 4), Tile(64, 64, 16, 8)),
-    "stack_gram": (Tile(16, 16, 16, 4, 1),) * 2,
+    "grouped16": (Tile(16, 256, 32, 8), Tile(16, 128, 16, 8)),
+    "grouped32": (Tile(32, 128, 64, 8), Tile(32, 64, 16, 8)),
+    "grouped64": (Tile(64, 128, 32, 8), Tile(64, 64, 16, 8)),
+    "attend64": (Tile(64, 64, 0, 4, 2), Tile(32, 32, 0, 4, 1)),
+    "attend128": (Tile(64, 64, 0, 4, 2), Tile(32, 32, 0, 4, 1)),
+    "attend256": (Tile(64, 32, 0, 4, 2), Tile(16, 16, 0, 4, 1)),
+    "queries64": (Tile(64, 64, 0, 4, 2), Tile(32, 32, 0, 4, 1)),
+    "queries128": (Tile(64, 32, 0, 4, 2), Tile(32, 16, 0, 4, 1)),
+    "queries256": (Tile(32, 32, 0, 8, 1), Tile(16, 16, 0, 8, 1)),
+    "keys64": (Tile(64, 32, 0, 4, 2), Tile(32, 16, 0, 4, 1)),
+    "keys128": (Tile(64, 32, 0, 4, 2), Tile(32, 16, 0, 8, 1)),
+    "keys256": (Tile(32, 32, 0, 8, 1), Tile(16, 16, 0, 8, 1)),
+    "gate": (Tile(4, 512, 0, 4, 1),) * 2,
+    "split": (Tile(1, 2048, 0, 4, 1),) * 2,
+    "cross_entropy": (Tile(1, 8192, 0, 16, 1),) * 2,
+    "jacobi32": (Tile(8, 32, 8, 1, 1),) * 2,
+    "jacobi64": (Tile(16, 64, 16, 4, 1),) * 2,
+    "jacobi128": (Tile(16, 128, 16, 4, 1),) * 2,
+    "jacobi256": (Tile(16, 256, 32, 8, 1),) * 2,
+    "stack_gram32": (Tile(32, 32, 32, 4, 1),) * 2,
+    "stack_gram64": (Tile(64, 64, 16, 8, 1),) * 2,
     "stack32": (Tile(32, 32, 16, 4, 1),) * 2,
     "stack128": (Tile(16, 128, 16, 4, 1),) * 2,
     "stack256": (Tile(16, 256, 16, 8, 1),) * 2,
@@ -68,6 +93,15 @@ def dot_name(rows: int, cols: int, *, aligned: bool) -> str:
 def stack_name(rank: int) -> str:
     """A tile spans a stack's whole width."""
     return "stack32" if rank <= 16 else "stack128" if rank <= 64 else "stack256"
+
+
+def stack_gram_name(rank: int) -> str:
+    return "stack_gram32" if rank <= 32 else "stack_gram64"
+
+
+def sized_name(kernel: str, size: int, least: int, most: int) -> str:
+    """The kernel's tile for the next power of two of `size`, within these limits."""
+    return f"{kernel}{max(_bucket(size, most), least)}"
 
 
 def reduce_name(slots: int) -> str:

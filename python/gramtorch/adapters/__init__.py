@@ -1,6 +1,5 @@
 """These kernels under other attribution libraries. Each module imports its own library."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ import gramkernels
 from gramtorch.models.patching import forwards
 from gramtorch.passes.collector import Receiver
 from gramtorch.passes.linear import LinearTap, is_plain_linear
+from gramtorch.passes.projection import Projection
 
 
 def outer_products(x: Tensor, dy: Tensor) -> Tensor:
@@ -32,4 +32,5 @@ def fast_frozen_layers(model: nn.Module) -> Any:
     """
     frozen = (m for m in model.modules() if is_plain_linear(m) and m.weight.is_cpu)
     taps = [tap for tap in map(LinearTap, frozen) if not tap.params]
-    return forwards({tap.module: partial(tap, Receiver()) for tap in taps})
+    projections = (Projection([tap]).forwards(Receiver()) for tap in taps)
+    return forwards({module: forward for own in projections for module, forward in own.items()})

@@ -69,7 +69,7 @@ class TracInAttributor(BaseAttributor):  # type: ignore[misc]
 
         loss.unbatched = self._loss_fn is None  # type: ignore[attr-defined]
         docs, queries = list(examples(train_dataloader, 0)), list(examples(test_dataloader, 1))
-        scores = torch.zeros(len(docs), len(queries))
+        scores = torch.zeros(len(docs), len(queries), device="cpu")
         for index, weight in enumerate(self.weight_list):
             task.get_param(ckpt_idx=index)  # This loads the checkpoint.
             gram = api.gram(task.get_model(), docs, queries, loss_fn=loss, **self._options)

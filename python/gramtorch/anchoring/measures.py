@@ -86,7 +86,7 @@ def _log_likelihoods(
         examples.append(encode(tokenizer, {"prompt": asked, "completion": reply}, special=False))
     loss = Loss(structure.unwrap(model), "sum", None)
     docs = documents.read("questions", examples, loss.limits, causal=True, truncate=False)
-    scores = torch.empty(len(docs))
+    scores = torch.empty(len(docs), device="cpu")
     with evaluating(model), torch.no_grad():
         for own in batches.group(docs, tokens=1024, most=len(docs), packed=False, regime=bool):
             scores[[doc.index for doc in own]] = -loss(Batch(own, packed=False), {}).float().cpu()

@@ -35,9 +35,14 @@ class Batch:
         return pad_sequence(values, batch_first=True, padding_value=padding.get(key, 0))
 
     @cached_property
+    def cu_seqlens(self) -> Tensor:
+        """The bounds of the documents in a packed row."""
+        return torch.tensor([0, *itertools.accumulate(self.lengths)], device="cpu")
+
+    @cached_property
     def mask(self) -> Tensor:
         """(documents, longest): where a padded batch has tokens."""
-        return torch.arange(max(self.lengths)) < torch.tensor(self.lengths)[:, None]
+        return torch.arange(max(self.lengths), device="cpu") < self.cu_seqlens.diff()[:, None]
 
     def axis(self, shape: Sequence[int]) -> int | None:
         """The first axis of `shape` along which the documents can lie."""

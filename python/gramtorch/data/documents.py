@@ -159,7 +159,7 @@ def _tokens(doc: Mapping[str, Any], key: str, length: int | None = None) -> Tens
 
 def _kept(doc: Mapping[str, Any], length: int, limits: Limits, truncate: bool) -> Tensor:
     """A mask of the tokens that are not padding and, if so asked, that fit the context."""
-    kept = torch.ones(length, dtype=torch.bool)
+    kept = torch.ones(length, dtype=torch.bool, device="cpu")
     if doc.get("attention_mask") is not None:
         kept = _tokens(doc, "attention_mask", length).bool()
     if limits.context is None or (count := int(kept.sum())) <= limits.context:

@@ -74,7 +74,9 @@ class State:
         for name, value in {"format_version": FORMAT_VERSION, **vars(self)}.items():
             value = -1.0 if name in _OPTIONAL and math.isnan(value) else value
             dtype = torch.float64 if isinstance(value, float) else None
-            found[name] = torch.as_tensor(value, dtype=dtype).clone()
+            found[name] = torch.as_tensor(
+                value, dtype=dtype, device=getattr(value, "device", "cpu")
+            ).clone()
         return found
 
     def loaded(self, saved: Mapping[str, Tensor]) -> "State":

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 import gramkernels
-from gramkernels.ops.running import RunningGram
+from gramkernels.precond import diagonal_root
+from gramtorch.hooks.running import RunningGram
 from gramtorch.models import structure
 from gramtorch.models.patching import replaced
 from gramtorch.passes.gradients import Block, Factors, Schema, formed
 from gramtorch.preconditioners import Precond, resolve
-from gramtorch.preconditioners.frozen import IDENTITY
+from gramtorch.preconditioners.frozen import IDENTITY, transform
 
 
 @contextmanager
@@ -56,6 +57,7 @@ class Capture:
                 f"precond: expected a fixed one, got {source!r}. Use fit_preconditioner."
             )
         self._schema = Schema(params, set(params.values()))
+        self._device = self._schema.like.device
         self._roots = source.bind(self._schema)
         self._bounds = None if cu_seqlens is None else cu_seqlens.tolist()
         self.inputs: tuple[Any, dict[str, Any]] | None = None
@@ -139,6 +141,7 @@ class Capture:
             )
         elif structure.is_stock_linear(module.__class__):
             x, dy = x.reshape(bounds[-1], x.shape[-1]), dy.reshape(bounds[-1], shape[-1])
+            x, dy = x.to(self._device), dy.to(self._device)
             sides = (dy, x) if isinstance(module, nn.Linear) else (x, dy)
             weight, bias = module.weight, module.bias
             if weight.requires_grad:
@@ -186,7 +189,8 @@ class Capture:
                     torch.autograd.grad(output, [*copies.values()], signal, materialize_grads=True)
                 )
         for param, grads in zip(params, zip(*rows, strict=True), strict=True):
-            stacked = torch.stack([grad.to_dense() for grad in grads]).to(self._schema.dtype)
+            stacked = torch.stack([grad.to_dense() for grad in grads])
+            stacked = stacked.to(self._device, self._schema.dtype)
             self._uses[param].append(stacked.view(-1, *self._schema.blocks[param].shape))
 
     def _on_gradient(self, block: Block, gradient: Tensor | None) -> None:
@@ -201,11 +205,15 @@ class Capture:
         if len(uses) > 1:
             factored = all(isinstance(use, Factors) for use in uses)
             held = Factors.total(uses) if factored else sum(map(formed, uses))  # type: ignore[arg-type]
-        whole = gradient.detach() if gradient.requires_grad else gradient
+        whole = (gradient.detach() if gradient.requires_grad else gradient).to(self._device)
         whole, root = whole.to_dense() if whole.is_sparse else whole, self._roots.of(block)
         if root is not IDENTITY:
-            held, whole = root.transform(held), root.transform(whole.reshape(1, *block.shape))
-            whole = whole if root.diag is None else whole * root.diag.sqrt()
+            held, whole = transform(root, held), transform(root, whole.reshape(1, *block.shape))
+            whole = (
+                whole
+                if root.diag is None
+                else whole * diagonal_root("precond", root.diag, self._schema.dtype)
+            )
         # By row: one norm over 50M entries is 1% off in float32.
         self._norms[block.name] = torch.linalg.vector_norm(whole, dim=-1, dtype=self._schema.dtype)
         if isinstance(held, Factors):

@@ -47,6 +47,7 @@ def gram(  # type: ignore[misc]
     by: str | None = None,
     cosine: bool = False,
     truncate: bool = False,
+    precision: str | None = None,
     storage: str | None = None,
     project: int | None = None,
     seed: int = 0,
@@ -72,6 +73,8 @@ def gram(  # type: ignore[misc]
         by: "module" or "layer", for a dict of Grams that add up to the whole.
         cosine: divide each entry by the two documents' whole norms under P.
         truncate: cut documents to the model's context instead of refusing them.
+        precision: "float32" gives the answer of `model.float()` while frozen weights stay in 16
+            bits. By default the model computes in its own types.
         storage: "bfloat16" rounds the gradients that are shelved, which halves their size.
         project: dimensions of a random projection, drawn from `seed`. The result is then inexact.
         distributed: share the job among all ranks, if torch.distributed is initialised.

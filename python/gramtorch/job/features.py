@@ -94,7 +94,8 @@ class Features:
         """A count sketch: each coordinate goes to one random bucket with a random sign."""
         generator, like = torch.Generator().manual_seed(self._seed), self.schema.like
         for block in self.engine.schema:
-            draws = torch.randint(2 * width, block.shape, generator=generator).to(like.device)
+            draws = torch.randint(2 * width, block.shape, generator=generator, device="cpu")
+            draws = draws.to(like.device)
             signs = (draws % 2 * 2 - 1).to(like.dtype)
             if (diagonal := self._roots.diagonals.get(block)) is not None:
                 signs *= diagonal.sqrt()

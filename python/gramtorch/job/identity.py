@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gramkernels.layers.matmul import compute_dtype
 from gramtorch.data.documents import Document
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
 from gramtorch.models import structure
 from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Products
-from gramtorch.passes.matmul import compute_dtype
 
 _WITNESSES = 2
 
@@ -62,7 +62,7 @@ def _testimony(engine: Engine, docs: Sequence[Document]) -> Tensor:
     for doc in docs:
         outcome = engine.route.run(engine.schema, [doc], engine.schema.allocate(1))
         norm = products.squared_norms(outcome.gradients).sqrt()
-        rows.append(torch.cat([outcome.losses.double().cpu(), norm.double().cpu()]))
+        rows.append(torch.cat([outcome.losses.cpu().double(), norm.cpu().double()]))
         if not rows[-1].isfinite().all():
             raise doc.error(
                 "expected a finite loss and gradient, got a non-finite one (NaN or inf)"

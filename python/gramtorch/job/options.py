@@ -40,6 +40,7 @@ class Options:
     by: str | None = None
     cosine: bool = False
     truncate: bool = False
+    precision: str | None = None
     storage: str | None = None
     project: int | None = None
     seed: int = 0

@@ -20,6 +20,7 @@ from gramtorch.job.options import Options
 from gramtorch.job.shards import Shelf
 from gramtorch.job.sinks import Shape
 from gramtorch.job.store import FORMAT, Store
+from gramtorch.job.transfers import open_transfers
 from gramtorch.models import structure
 from gramtorch.passes import budget
 from gramtorch.passes.engine import Engine, open_engine
@@ -48,7 +49,7 @@ def open_job(
                 f"memory: expected over {result:,} bytes for the result alone, got {total:,}. "
                 "write_gram, top_k and ridge_scores do not hold it."
             )
-    names = "reduction", "loss_fn", "memory", "truncate", "progress"
+    names = "reduction", "loss_fn", "memory", "truncate", "precision", "progress"
     settings: Any = {name: getattr(options, name) for name in names}
     with (
         open_team(options.distributed, device, options.timeout) as team,
@@ -79,6 +80,7 @@ class Job:
         if folder and stored:
             folder.compare(stored, self._key)
             engine.lay_out(stored["factored"])
+        engine.budget.favour_gradients()
         engine.budget.reserve(result, "the result")
         # A tile is formed before it is put in place, and a preconditioner has a few vectors.
         tile = min(self.shape.nbytes, tiling.BAND_DOCS**2 * len(self.shape.keys) * 4)
@@ -107,9 +109,16 @@ class Job:
         speeds = planner.SPEEDS.get(device.type, planner.SPEEDS["cpu"])
         plan = planner.choose(self._load(), room, speeds, stored.get("keep"))
         team.first(lambda: self._check_disk(plan.disk * team.size, file))
-        if plan.keep in ("disk", "host", "queries"):
-            engine.budget.favour_batches(plan.memory)
         working = engine.budget.total - engine.budget.group_room
+        if plan.keep in ("disk", "host", "queries"):
+            # A batch's gradients have a second copy while they are stored or normalised.
+            streams = plan.keep == "queries" and device.type != "cpu"
+            engine.budget.favour_batches(plan.memory, 1 if streams else 2)
+            working = engine.budget.total - engine.budget.group_room
+        elif plan.keep in ("memory", "device") and device.type != "cpu":
+            in_place = plan.keep == "memory" and not (engine.queries or self._options.project)
+            engine.budget.favour_batches(plan.memory, 0 if in_place else 2)
+            working = engine.budget.total - engine.budget.room
         self._plan = plan._replace(memory=min(plan.memory + working, engine.budget.total))
         return self._plan
 
@@ -161,7 +170,8 @@ class Job:
             home = Folder(self._stack.enter_context(spill), FORMAT)
         dtype = torch.bfloat16 if self._options.storage else features.schema.dtype
         id_of = store.ids.__getitem__ if store else lambda doc: f"{doc.source} {doc.index}"
-        shelf = Shelf(features.schema, dtype, home, id_of)
+        transfers = self._stack.enter_context(open_transfers(self.shape.like.device))
+        shelf = Shelf(features.schema, dtype, home, id_of, transfers)
         for shard, docs in (store.shards() if store else {}).items():
             shelf.adopt(shard, docs)
         while held:

@@ -3,13 +3,16 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from gramkernels.memory import to_device
 from gramtorch.data.documents import Document
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
+from gramtorch.job.transfers import Transfers, download, upload
 from gramtorch.passes.gradients import Gradients, Part, Schema
 
 PREFIX = "features-"
@@ -24,7 +27,9 @@ class Shelf:
         dtype: torch.dtype,
         home: Folder | torch.device,
         id_of: Callable[[Document], str],
+        transfers: Transfers,
     ) -> None:
+        self.transfers, self._writing = transfers, transfers.submit(lambda: None)
         self._schema, self._dtype, self._home, self.id_of = schema, dtype, home, id_of
         self._resident: dict[str, dict[str, Tensor]] = {}
         self._buffers: dict[object, Tensor] = {}
@@ -32,22 +37,38 @@ class Shelf:
         self.places: dict[Document, tuple[str, int]] = {}
 
     def put(self, batch: Gradients, *, reused: bool = True) -> None:
-        """A `reused` buffer is about to be overwritten."""
-        tensors = {"dense": batch.dense}
-        for block, (left, right, bounds) in batch.factored.items():
-            tensors[block.name] = torch.cat([left.to(self._dtype), right.to(self._dtype)], 1)
-            tensors[f"{block.name}/bounds"] = torch.tensor(bounds)
+        """Start to store a batch, once the one before is stored. A `reused` one is copied first."""
+        self.wait()
+        stays = self._home == batch.dense.device
+        copied = reused and (stays or self.transfers.overlaps)
+        tensors = {"dense": batch.dense.to(self._dtype, copy=copied)}
+        for block, held in batch.factored.items():
+            tensors[block.name] = torch.cat([side.to(self._dtype) for side in held[:2]], 1)
+            tensors[f"{block.name}/bounds"] = held.cu_seqlens
         ids = list(map(self.id_of, batch.docs))
         name = PREFIX + digest({}, ids)[:20]
-        if isinstance(self._home, Folder):
-            tensors["dense"] = batch.dense.to(self._dtype).contiguous()
-            self._home.put(name, tensors, {"documents": ids})
+        if stays:
+            self._resident[name] = tensors
         else:
-            tensors["dense"] = batch.dense.to(self._home, self._dtype, copy=reused)
-            self._resident[name] = {
-                key: t.to(self._home) if t.is_floating_point() else t for key, t in tensors.items()
-            }
+            self._writing = self.transfers.submit(partial(self._write, name, tensors, ids))
         self.adopt(name, batch.docs)
+
+    @property
+    def on_device(self) -> int:
+        """The bytes of the shards that wait on the model's own device."""
+        stays = self._home == self._schema.like.device
+        return sum(t.nbytes for shard in self._resident.values() for t in shard.values()) * stays
+
+    def wait(self) -> None:
+        """Return once all that was put here is stored."""
+        self._writing.result()
+
+    def _write(self, name: str, tensors: dict[str, Tensor], ids: list[str]) -> None:
+        on_host = {key: download(tensors.pop(key)) for key in list(tensors)}
+        if isinstance(self._home, Folder):
+            self._home.put(name, on_host, {"documents": ids})
+        else:
+            self._resident[name] = on_host
 
     def adopt(self, name: str, docs: Sequence[Document]) -> None:
         self.places.update((doc, (name, row)) for row, doc in enumerate(docs))
@@ -79,16 +100,17 @@ class Shelf:
             if part.block is None:
                 whole = len(rows) == len(shard["dense"])
                 target = pieces[0][len(lengths) : len(lengths) + len(rows)]
-                target.copy_(shard["dense"][:, part.columns][slice(None) if whole else rows])
+                upload(target, shard["dense"][:, part.columns][slice(None) if whole else rows])
                 lengths += [1] * len(rows)
             else:
                 spans = list(itertools.pairwise(shard[f"{part.block.name}/bounds"].tolist()))
                 sides = shard[part.block.name]
-                pieces.append(
-                    torch.cat([sides[slice(*spans[row])] for row in rows]).to(like.device)
-                )
+                own = torch.cat([sides[slice(*spans[row])] for row in rows])
+                pieces.append(own if own.device == like.device else like.new_empty(own.shape))
+                if pieces[-1] is not own:
+                    upload(pieces[-1], own)
                 lengths += (spans[row][1] - spans[row][0] for row in rows)
-        counts = torch.tensor(lengths, dtype=torch.int64, device=like.device)[:, None]
+        counts = to_device(lengths, like.device, torch.int64)[:, None]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces), counts
 
     def _shard(self, name: str) -> dict[str, Tensor]:

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 import gramkernels
+from gramkernels.memory import float64_device, to_device
 from gramtorch.files import gramfile
 from gramtorch.files.tensorfile import drafted
 from gramtorch.job.features import Tile
+
+_CPU = torch.device("cpu")
 
 
 class Shape(NamedTuple):
@@ -26,11 +29,14 @@ class Shape(NamedTuple):
         return self.rows * self.cols * len(self.keys) * self.like.itemsize
 
 
-def _blocks(tiles: Iterable[Tile]) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
-    """Each key, row indices, column indices and values, with the mirror images."""
+def _blocks(
+    tiles: Iterable[Tile], device: torch.device
+) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+    """Each key, row indices, column indices and values, on `device`, with the mirror images."""
     for tile in tiles:
-        rows, cols = torch.tensor(tile.rows), torch.tensor(tile.cols)
+        rows, cols = to_device(tile.rows, device), to_device(tile.cols, device)
         for key, part in tile.parts.items():
+            part = part.to(device)
             yield key, rows, cols, part
             if tile.mirrored:
                 yield key, cols, rows, part.T
@@ -38,8 +44,8 @@ def _blocks(tiles: Iterable[Tile]) -> Iterator[tuple[str, Tensor, Tensor, Tensor
 
 def table(shape: Shape, tiles: Iterable[Tile]) -> dict[str, Tensor]:
     parts = {key: shape.like.new_empty(shape.rows, shape.cols) for key in shape.keys}
-    for key, rows, cols, values in _blocks(tiles):
-        parts[key][rows[:, None], cols] = values.to(shape.like.device)
+    for key, rows, cols, values in _blocks(tiles, shape.like.device):
+        parts[key][rows[:, None], cols] = values
     return parts
 
 
@@ -51,11 +57,11 @@ def write(path: Path, facts: Mapping[str, Any], shape: Shape, tiles: Iterable[Ti
     header += b" " * (-len(header) % 8)
     with drafted(path) as draft, draft.open("wb") as file:
         start = file.write(len(header).to_bytes(8, "little") + header)
-        for _, rows, cols, values in _blocks(tiles):
+        for _, rows, cols, values in _blocks(tiles, _CPU):
             cols, order = cols.sort()
             ends = [0, *((cols.diff() > 1).nonzero()[:, 0] + 1).tolist(), len(cols)]
             runs = [(int(cols[a]), slice(a, b)) for a, b in itertools.pairwise(ends)]
-            for row, line in zip(rows.tolist(), values.cpu()[:, order].numpy(), strict=True):
+            for row, line in zip(rows.tolist(), values[:, order].numpy(), strict=True):
                 for first, run in runs:
                     file.seek(start + (row * shape.cols + first) * size)
                     file.write(line[run].tobytes())
@@ -72,9 +78,9 @@ def top(k: int, largest: bool, shape: Shape, tiles: Iterable[Tile]) -> TopK:
     worst = -torch.inf if largest else torch.inf
     best = shape.like.new_full((shape.cols, min(k, shape.rows)), worst)
     indices = torch.zeros_like(best, dtype=torch.int64)
-    for _, rows, cols, values in _blocks(tiles):
+    for _, rows, cols, values in _blocks(tiles, best.device):
         values = torch.cat([best[cols], values.T.to(best)], 1)
-        names = torch.cat([indices[cols], rows.to(indices).expand(len(cols), -1)], 1)
+        names = torch.cat([indices[cols], rows.expand(len(cols), -1)], 1)
         best[cols], chosen = values.topk(best.shape[1], largest=largest)
         indices[cols] = names.gather(1, chosen)
     return TopK(best, indices)
@@ -88,10 +94,11 @@ def ridge(
     tiles: Iterable[Tile],
 ) -> Tensor:
     """(K, L, N) from tiles whose columns are `members`. They wait for the members' rows."""
-    places = torch.full((shape.rows,), -1)
-    places[list(members)] = torch.arange(len(members))
-    block, missing = shape.like.new_empty(len(members), len(members)), len(members) ** 2
-    blocks, waiting = _blocks(tiles), []
+    like = shape.like.to(float64_device(shape.like.device))
+    places = torch.full((shape.rows,), -1, device=like.device)
+    places[list(members)] = torch.arange(len(members), device=like.device)
+    block, missing = like.new_empty(len(members), len(members)), len(members) ** 2
+    blocks, waiting = _blocks(tiles, like.device), []
     for early in blocks:
         waiting.append(early)
         _, rows, cols, values = early
@@ -101,11 +108,11 @@ def ridge(
             break
     x = block.new_zeros(len(subsets), len(lambda0), len(members), dtype=torch.float64)
     for weights, subset in zip(x, subsets, strict=True):
-        own = places[subset].to(block.device)
+        own = places[subset]
         weights.index_add_(
             1, own, gramkernels.ridge_solve(block[own][:, own][None], lambda0)[0].double()
         )
     scores = block.new_zeros(len(subsets), len(lambda0), shape.rows)
     for _, rows, cols, values in itertools.chain(waiting, blocks):
         scores[:, :, rows] += (x[:, :, cols] @ values.T.to(x)).to(scores)
-    return scores
+    return scores.to(shape.like.device)

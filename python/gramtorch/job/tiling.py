@@ -5,15 +5,13 @@ each panel goes to one rank, which multiplies it for all the band's documents.
 """
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gramkernels.memory import release
+from gramkernels.memory import float64_device, release, to_float64
 from gramtorch.data.documents import Document
 from gramtorch.job.features import Features, Tile
 from gramtorch.job.shards import Shelf
@@ -25,7 +23,7 @@ Band = Sequence[Document]
 
 #: At this size a product does 500 operations for each byte that it reads.
 BAND_DOCS = 1024
-_PANEL_BYTES = 64 << 20
+_PANEL_BYTES, _GPU_PANEL_BYTES = 64 << 20, 4 << 30
 
 
 def tiled(features: Features, shelf: Shelf, store: Store | None) -> Iterator[Tile]:
@@ -48,6 +46,7 @@ def tiled(features: Features, shelf: Shelf, store: Store | None) -> Iterator[Til
     missing = ([doc for doc in band if shelf.id_of(doc) not in shelved] for band in wanted)
     shares = (team.share(docs, lambda doc: doc.length) for docs in missing)
     team.for_each((batch for docs in shares for batch in features.stream(docs)), shelf.put)
+    team.each(shelf.wait)
     release()
     for left, right in todo:
         other = None if left is right else right
@@ -91,23 +90,37 @@ def _multiply(
         orders.append([known[i] for part in indices for i in part])
 
     # Two bands' panels are live, and across ranks also a turn's pieces on their way.
-    panel = min(_PANEL_BYTES, features.engine.budget.room // (2 if team.size == 1 else 6))
+    budget, share = features.engine.budget, 2 if team.size == 1 else 6
+    panel = min(_PANEL_BYTES, budget.room // share)
+    if not schema.like.is_cpu:  # The passes are over, and the next turn's panels are on their way.
+        panel = min(
+            _GPU_PANEL_BYTES, (budget.room + budget.activations - shelf.on_device) // (share + 3)
+        )
     width = panel // (max(map(len, sides)) * schema.dtype.itemsize)
     width = min(width, -(-schema.width // team.size) + 15)
     parts: list[Any] = features.products.parts(max(width // 16 * 16, 16))
     parts += [None] * (-len(parts) % team.size)
-    shape = len(orders[0]), len(orders[-1])
-    sums = defaultdict[str, Tensor](lambda: schema.like.new_zeros(shape, dtype=torch.float64))
-    for start in range(0, len(parts), team.size):
-        turn = parts[start : start + team.size]
-        panels = []
-        for slot, docs in enumerate(own):
-            pieces = [shelf.read(docs, part, (slot, j)) for j, part in enumerate(turn)]
-            panels.append([team.deal(kind) for kind in zip(*pieces, strict=True)])
+    device, buffers = schema.like.device, 1 + shelf.transfers.overlaps
+    turns = [parts[start : start + team.size] for start in range(0, len(parts), team.size)]
+
+    def read(i: int) -> list[list[tuple[Tensor, Tensor]]]:
+        return [
+            [shelf.read(docs, part, (i % buffers, side, j)) for j, part in enumerate(turns[i])]
+            for side, docs in enumerate(own)
+        ]
+
+    sums: dict[str, Tensor] = {}
+    reads = shelf.transfers.ahead(partial(read, i) for i in range(len(turns)))
+    for turn, sides_pieces in zip(turns, reads, strict=True):
+        panels = [[team.deal(kind) for kind in zip(*p, strict=True)] for p in sides_pieces]
         if part := turn[team.rank]:
-            sums[part.key] += features.products.of(part, *(_held(part, *p) for p in panels))
-    team.add_up(sums, schema.like.device)
-    tile = {name: total.to(schema.dtype) for name, total in sums.items()}
+            term = features.products.of(part, *(_held(part, *p) for p in panels))
+            total = sums.get(part.key)
+            sums[part.key] = (
+                to_float64(term) if total is None else total.add_(term.to(total.device))
+            )
+    team.add_up(sums, float64_device(device))
+    tile = {name: total.to(schema.dtype).to(device) for name, total in sums.items()}
     return Tile.checked(orders[0], orders[-1], tile, mirrored)
 
 

@@ -24,6 +24,7 @@ def token_scores(
     reduction: str = "mean",
     memory: int | str | None = None,
     truncate: bool = False,
+    precision: str | None = None,
     progress: Progress | None = None,
 ) -> list[Tensor]:
     """For each document, ⟨∇ l_t, P g_query⟩ for the share l_t of its loss from predicting token t.
@@ -34,6 +35,7 @@ def token_scores(
     """
     source = resolve(model, precond)
     options: Any = {"reduction": reduction, "truncate": truncate, "progress": progress}
+    options["precision"] = precision
     with open_engine(model, docs, [query], loss_fn=None, memory=memory, **options) as engine:
         roots = (fit(engine, source) if isinstance(source, str) else source).bind(engine.schema)
         gradient = engine.gather(engine.queries or [])
@@ -69,7 +71,7 @@ def _along(
         )
         pairs = [(g, d) for g, d in zip(grads, direction.values(), strict=True) if g is not None]
         total = torch.stack(
-            [(g.flatten() * d.flatten().to(g.device)).sum() for g, d in pairs]
+            [(g.flatten() * d.flatten().to(g.device)).sum().to(loss.device) for g, d in pairs]
         ).sum()
         (derivatives,) = torch.autograd.grad(total, weights)
     parts = (values.split(counts.tolist()) for values in (losses.detach(), derivatives))
@@ -80,4 +82,4 @@ def _along(
             )
         scores = own.new_zeros(doc.length)
         scores[1:][fields["labels"][1:] != IGNORED] = own
-        yield doc, scores
+        yield doc, scores.to(loss.device)

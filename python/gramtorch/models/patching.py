@@ -28,8 +28,27 @@ def replaced(changes: Iterable[tuple[MutableMapping[str, Any], str, Any]]) -> It
 
 
 def forwards(functions: Mapping[nn.Module, Callable[..., Any]]) -> Any:
-    """Replace modules' `forward`. Their hooks still run."""
-    return replaced((vars(module), "forward", function) for module, function in functions.items())
+    """Replace modules' `forward`. Their hooks still run, and so do those of a device map."""
+    return replaced((vars(m), _forward_name(m), function) for m, function in functions.items())
+
+
+def own_forward(module: nn.Module) -> Callable[..., Any]:
+    """What `forwards` would replace."""
+    return getattr(module, _forward_name(module))
+
+
+def is_patched(module: nn.Module) -> bool:
+    """Whether the module runs anything but its class's forward, on its own device."""
+    if "forward" not in vars(module):
+        return False
+    return getattr(own_forward(module), "__func__", None) is not type(module).forward
+
+
+def _forward_name(module: Any) -> str:
+    """accelerate wraps the forward of a placed module, to move its inputs to its device."""
+    hook: Any = vars(module).get("_hf_hook")
+    placed = type(hook).__name__ == "AlignDevicesHook" and not (hook.offload or hook.no_grad)
+    return "_old_forward" if placed and "_old_forward" in vars(module) else "forward"
 
 
 def evaluating(model: nn.Module) -> Any:
@@ -59,6 +78,10 @@ def borrowed(model: nn.Module, params: Iterable[Tensor]) -> Iterator[None]:
             vars(m.config) for m in model.modules() if hasattr(vars(m).get("config"), "use_cache")
         ]
         stack.enter_context(replaced((config, "use_cache", False) for config in configs))
+        # cuDNN's attention plans anew for each shape, which takes up to a second on every batch.
+        cuda = torch.backends.cuda
+        stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+        cuda.enable_cudnn_sdp(False)
         # Autocast may hold copies of the weights that were made with no graph.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)

@@ -90,6 +90,13 @@ def lora_layers(model: nn.Module) -> Iterator[tuple[Any, LoraPair]]:
                 yield layer, LoraPair(a, b, float(scale))
 
 
+def blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers, which can each run again in place of keeping their activations."""
+    if isinstance(model, nn.ModuleList) and len(model) > 1:
+        return [block for block in model if type(block).forward is not nn.Module.forward]
+    return [block for child in model.children() for block in blocks(child)]
+
+
 def transformer_of(model: nn.Module) -> Any:
     """The outermost transformers model within `model`, or None."""
     base = loaded_class("transformers.modeling_utils", "PreTrainedModel")

@@ -59,7 +59,9 @@ def locally_optimal_init(model: nn.Module, loss: Callable[[], Tensor]) -> Start:
     generator = torch.Generator().manual_seed(0)
     shapes = [(len(b), a[0].numel()) for a, b, _ in layers]
     bases = [
-        torch.randn(n, min(2 * r + _OVERSAMPLING, m, n), generator=generator).to(pair.a)
+        torch.randn(n, min(2 * r + _OVERSAMPLING, m, n), generator=generator, device="cpu").to(
+            pair.a
+        )
         for pair, r, (m, n) in zip(layers, ranks, shapes, strict=True)
     ]
     # A randomised SVD with one power step: G Ω, Gᵀ Y, G Z, Gᵀ Y.

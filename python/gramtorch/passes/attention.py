@@ -1,22 +1,27 @@
 """Shortcut: documents packed in one row, which only attention sees apart.
 
-Around each attention call the row is spread into one padded row a document. The model's own mask
-builder and attention function then run, so its sliding windows, caps and sinks hold at any length.
-On a CPU, plain causal attention takes a C++ kernel instead.
+Causal attention goes to a kernel that takes the packed row as it is: on a GPU with any window and
+cap, and on a CPU without them. For all else, the row is spread into one padded row a document, and
+the model's own mask builder and attention function run.
 """
 
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gramkernels import backend_for
-from gramkernels.layers.attention import causal_attention
+from gramkernels.layers.attention import Packing, causal_attention, has_kernel
+from gramkernels.layers.matmul import compute_dtype
+from gramkernels.memory import to_device
 from gramtorch.data.batches import Batch
+from gramtorch.models import stock
 from gramtorch.models.patching import replaced
 from gramtorch.models.structure import text_config, transformer_of
 
@@ -38,46 +43,58 @@ def can_pack(model: nn.Module) -> bool:
 
 
 class _Rows:
-    def __init__(self, batch: Batch, implementation: str, device: torch.device) -> None:
-        self.implementation = implementation
-        self.count, self.longest = batch.mask.shape
-        self.cu_seqlens = torch.tensor(batch.bounds([batch.tokens]))
-        self.even = bool(batch.mask.all())
-        # Padding repeats a document's last token, which a causal mask hides from the real ones.
-        self.spread = (batch.mask.flatten().cumsum(0) - 1).to(device)
-        self.gather = batch.mask.flatten().nonzero()[:, 0].to(device)
+    """A packed batch. If `lean`, its causal masks are described to the kernel, and not built."""
+
+    def __init__(self, batch: Batch, implementation: str, lean: bool) -> None:
+        self.batch, self.implementation, self.lean = batch, implementation, lean
+        self.count, self.longest = len(batch), max(batch.lengths)
+        self.packing = Packing(batch.cu_seqlens, batch.tokens)
+        self._even = self.count * self.longest == batch.tokens
+        self._moved: dict[torch.device, list[Tensor]] = {}
 
     def to_rows(self, heads: Tensor) -> Tensor:
         """(1, heads, tokens, d) to (documents, heads, longest, d)."""
         tokens = heads.squeeze(0).transpose(0, 1)
-        if not self.even:
-            tokens = tokens.index_select(0, self.spread.to(tokens.device))
+        if not self._even:
+            tokens = tokens.index_select(0, self._indices(tokens.device)[0])
         return tokens.unflatten(0, (self.count, self.longest)).transpose(1, 2)
 
     def from_rows(self, output: Tensor) -> Tensor:
         """(documents, longest, heads, d) to (1, tokens, heads, d)."""
         tokens = output.flatten(0, 1)
-        return (tokens if self.even else tokens.index_select(0, self.gather.to(tokens.device)))[
-            None
-        ]
+        if not self._even:
+            tokens = tokens.index_select(0, self._indices(tokens.device)[1])
+        return tokens[None]
+
+    def _indices(self, device: torch.device) -> list[Tensor]:
+        """Padding repeats a document's last token, which a causal mask hides from the real ones."""
+        if device not in self._moved:
+            real = self.batch.mask.flatten()
+            both = real.cumsum(0) - 1, real.nonzero()[:, 0]
+            self._moved[device] = [to_device(indices, device) for indices in both]
+        return self._moved[device]
 
 
 _rows: ContextVar[_Rows] = ContextVar("gramkernels_rows")
 
 
 @contextmanager
-def packed(model: nn.Module, batch: Batch, device: torch.device) -> Iterator[dict[str, Tensor]]:
+def packed(
+    model: nn.Module, batch: Batch, device: torch.device, *, lean: bool
+) -> Iterator[dict[str, Any]]:
     """Make the model take a packed batch. Yields the arguments that it then needs."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    positions = torch.cat([torch.arange(length) for length in batch.lengths])[None].to(device)
-    config = text_config(model)
-    if "flash" in config._attn_implementation:  # It finds the documents from their positions.
-        yield {"position_ids": positions}
+    places = torch.cat([torch.arange(length, device="cpu") for length in batch.lengths])
+    positions, config = to_device(places[None], device), text_config(model)
+    if "flash" in config._attn_implementation:  # Without the bounds, every layer would wait.
+        bounds, longest = to_device(batch.cu_seqlens, device, torch.int32), max(batch.lengths)
+        sides = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
+        yield {"position_ids": positions, "max_length_q": longest, "max_length_k": longest} | sides
         return
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _mask)
-    token = _rows.set(_Rows(batch, config._attn_implementation, device))
+    token = _rows.set(_Rows(batch, config._attn_implementation, lean))
     try:
         with replaced([(vars(config), "_attn_implementation_internal", _NAME)]):
             # With a mask given, transformers does not work the packing into its own.
@@ -86,12 +103,38 @@ def packed(model: nn.Module, batch: Batch, device: torch.device) -> Iterator[dic
         _rows.reset(token)
 
 
-def _mask(**arguments: Any) -> Any:
+class _CausalMask:
+    """A causal mask with an optional window. It is built only for a layer that needs the tensor."""
+
+    def __init__(self, arguments: dict[str, Any], window: int | None) -> None:
+        self._arguments, self.window = arguments, window
+
+    @cached_property
+    def tensor(self) -> Any:
+        return _build(self._arguments)
+
+
+def _build(arguments: dict[str, Any]) -> Any:
     from transformers import AttentionMaskInterface
 
-    rows = _rows.get()
+    return AttentionMaskInterface()[_rows.get().implementation](**arguments)
+
+
+def _mask(**arguments: Any) -> Any:
+    from transformers import masking_utils
+
+    rows, window = _rows.get(), arguments.get("local_size")
     arguments.update(q_length=rows.longest, kv_length=rows.longest, attention_mask=None)
-    return AttentionMaskInterface()[rows.implementation](**arguments)
+    if not rows.lean:
+        return _build(arguments)
+    causal = masking_utils.causal_mask_function
+    if window is not None:
+        causal = masking_utils.sliding_window_causal_mask_function(window)
+    if not stock.same_closure(arguments.get("mask_function"), causal):
+        return _build(arguments)
+    if rows.implementation == "sdpa" and (window is None or window > rows.longest):
+        return _build(arguments)  # This is None, unless the model itself needs the tensor.
+    return _CausalMask(arguments, window)
 
 
 def _attend(
@@ -99,35 +142,50 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Any,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     from transformers import AttentionInterface
 
-    rows = _rows.get()
+    rows, length = _rows.get(), query.shape[2]
     if rows.implementation == "eager":
         attend = sys.modules[type(module).__module__].eager_attention_forward
     else:
         attend = AttentionInterface()[rows.implementation]
     kwargs.pop("position_ids", None)
-    if (length := query.shape[2]) <= rows.longest:  # The general tap has split the row already.
-        mask = None if attention_mask is None else attention_mask[..., :length, :length]
+    whole = length == rows.batch.tokens  # Otherwise the general tap has split the row already.
+    fused = whole and (rows.lean or backend_for(query) == "cpu")
+    if fused and (limits := _limits(rows, attend, module, attention_mask, kwargs)) is not None:
+        dtype = compute_dtype(value)
+        q, k, v = (t.squeeze(0).transpose(0, 1).to(dtype) for t in (query, key, value))
+        if k.shape == v.shape and k.shape[::2] == q.shape[::2] and has_kernel(q, k, **limits):
+            scale = kwargs.get("scaling") or q.shape[2] ** -0.5
+            return causal_attention(q, k, v, rows.packing, scale, **limits)[None], None
+    mask = attention_mask.tensor if isinstance(attention_mask, _CausalMask) else attention_mask
+    if isinstance(mask, Tensor):
+        mask = mask[..., :length, :length].to(query.device)
+    if not whole:
         return attend(module, query, key, value, mask, **kwargs)[0], None
-    if attention_mask is None and _is_plain(rows, module, query, value, kwargs):
-        q, k, v = (t.squeeze(0).transpose(0, 1).float() for t in (query, key, value))
-        scale = kwargs.get("scaling") or q.shape[2] ** -0.5
-        return causal_attention(q, k, v, rows.cu_seqlens, scale)[None].to(value.dtype), None
-    output, _ = attend(module, *map(rows.to_rows, (query, key, value)), attention_mask, **kwargs)
+    output, _ = attend(module, *map(rows.to_rows, (query, key, value)), mask, **kwargs)
     return rows.from_rows(output), None
 
 
-def _is_plain(rows: _Rows, module: nn.Module, query: Tensor, value: Tensor, kwargs: Any) -> bool:
-    """Whether this is ordinary causal attention that suits the C++ kernel."""
-    extras = "position_bias", "softcap", "s_aux", "is_causal"
-    return (
-        rows.implementation == "sdpa"
-        and backend_for(query) == "cpu"
-        and getattr(module, "is_causal", True)
-        and all(kwargs.get(name) is None for name in extras)
-        and query.shape[3] == value.shape[3]
-    )
+def _limits(
+    rows: _Rows, attend: Any, module: nn.Module, mask: Any, kwargs: dict[str, Any]
+) -> dict[str, Any] | None:
+    """The window and the cap of ordinary causal attention, or None for any other kind."""
+    if any(kwargs.get(name) is not None for name in ("position_bias", "s_aux", "is_causal")):
+        return None
+    described = isinstance(mask, _CausalMask)
+    window = mask.window if described else None
+    if rows.implementation == "sdpa":  # It has no cap, and ignores one.
+        causal = described or (mask is None and getattr(module, "is_causal", True))
+        return {"window": window} if causal else None
+    if rows.implementation == "eager" and described and stock.is_plain_eager(attend):
+        return {"window": window, "cap": kwargs.get("softcap") if _takes_cap(attend) else None}
+    return None
+
+
+@cache
+def _takes_cap(attend: Any) -> bool:
+    return "softcap" in inspect.signature(attend).parameters

@@ -1,20 +1,22 @@
 """Divides a memory budget between a batch's activations and the gradients that are held."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
 import torch
-from torch import nn
 
 from gramtorch.data.documents import Document
-from gramtorch.models import structure
+from gramtorch.passes.footprint import Footprint
 from gramtorch.passes.gradients import Schema
 
 # On a CPU, matmuls are within 10% of their peak from 500 rows, and more rows cost page faults.
 _BATCH_TOKENS = {"cpu": 600}
-_GPU_BATCH_TOKENS = 16384
+_GPU_BATCH_TOKENS, _BUSY_TOKENS = 16384, 2048
+# One document may take this share of the budget before its blocks are recomputed.
+_KEPT_SHARE = 0.7
 # A container's limit, what it uses, and the statistic of the file cache that it could drop.
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -68,26 +70,45 @@ class Budget:
     """`room` is what is left for gradients, beside a batch's activations."""
 
     def __init__(
-        self, total: int, schema: Schema, docs: Sequence[Document], per_token: int
+        self, total: int, schema: Schema, docs: Sequence[Document], footprint: Footprint
     ) -> None:
         self.total, self._schema, self._count = total, schema, len(docs)
         self.largest = max(map(schema.nbytes, docs))
-        self._per_token = per_token
-        #: The activations of the longest document, which no batch can split.
-        self.least = max(doc.length for doc in docs) * self._per_token
+        self._per_token = footprint.per_token
+        usable = total - min(footprint.fixed, total // 2)
+        #: A longer document has its blocks recomputed, and runs alone.
+        self.longest_kept = math.inf
+        if footprint.recomputed < self._per_token:
+            self.longest_kept = int(_KEPT_SHARE * usable) // self._per_token
+        #: The activations of the document that needs most, which no batch can split.
+        self.least = max(
+            doc.length
+            * (footprint.recomputed if doc.length > self.longest_kept else self._per_token)
+            for doc in docs
+        )
         self._per_feature_token = sum(map(schema.nbytes, docs)) // sum(d.length for d in docs)
-        self.batch_tokens, self.activations, self.room = 0, 0, total
-        self._size_batches(total // 3, total // 6)
+        self.batch_tokens, self.activations, self.room = 0, 0, usable
+        self._size_batches(usable // 3, usable // 6)
 
-    def favour_batches(self, held: int) -> None:
-        """For a job that keeps `held` bytes, and a batch's gradients twice while it stores them."""
+    def favour_gradients(self) -> None:
+        """Give a GPU's batches only what keeps it busy, until the plan shows what is left."""
+        if not self._schema.like.is_cpu:
+            tokens = max(_BUSY_TOKENS, self.activations // (2 * self._per_token))
+            tokens = min(tokens, self.batch_tokens)
+            gradients = min(self.batch_docs * self.largest, 2 * tokens * self._per_feature_token)
+            self._size_batches(tokens * self._per_token, gradients)
+
+    def favour_batches(self, held: int, copies: int) -> None:
+        """For a job that keeps `held` bytes, and also so many `copies` of a batch's gradients."""
         free = self.room + self.activations - held - self.largest
-        share = self._per_token / (self._per_token + 2 * self._per_feature_token)
-        self._size_batches(int(free * share), int(free * (1 - share) * 0.7))
+        share = self._per_token / (self._per_token + copies * self._per_feature_token)
+        spare = free * (1 - share) * (0.7 if copies > 1 else 1) if copies else self.total
+        self._size_batches(int(free * share), int(spare))
 
     def _size_batches(self, activations: int, gradients: int) -> None:
         preferred = _BATCH_TOKENS.get(self._schema.like.device.type, _GPU_BATCH_TOKENS)
-        self.batch_tokens = max(min(preferred, activations // self._per_token), 1)
+        most = min(preferred, self.longest_kept)
+        self.batch_tokens = max(int(min(most, activations // self._per_token)), 1)
         self.batch_docs = min(max(gradients // self.largest, 1), self.batch_tokens, self._count)
         self.room += self.activations
         self.activations = self.batch_tokens * self._per_token
@@ -125,16 +146,3 @@ def runs_within(
             start, used = i, size(doc)
     if docs:
         yield docs[start:]
-
-
-def activation_bytes(model: nn.Module, *, keeps_logits: bool) -> int:
-    """An estimate for one token: about the inputs and outputs of all linear layers."""
-    vocabulary = structure.limits(model).vocabulary or 0
-    weights = [
-        m.get_parameter("weight")
-        for m in model.modules()
-        if structure.is_linear(m) and "weight" in m._parameters
-    ]
-    widest = max((w.element_size() for w in weights if not w.requires_grad), default=4)
-    layers = sum(sum(w.shape) for w in weights if vocabulary not in w.shape and min(w.shape) > 0)
-    return max(layers * max(widest, 2) + 16 * vocabulary * keeps_logits, 1)

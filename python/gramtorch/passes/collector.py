@@ -7,17 +7,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-import gramkernels
+from gramkernels import LinearSignals
+from gramkernels.layers.matmul import linear
 from gramtorch.data.batches import Batch
 from gramtorch.passes.gradients import Block, Factors, Gradients, Schema
-from gramtorch.passes.matmul import linear
+from gramtorch.passes.grouping import FeatureWriter
 
 
 class Receiver:
     """Adds the gradients of linear layers to their `.grad`, as autograd would."""
 
     #: Puts a tap in the graph when its input needs no gradient.
-    anchor = torch.empty(0, requires_grad=True)
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+
+    def forget(self) -> None:
+        """Drop what has been received, because its pass will run again."""
 
     def bounds(self, module: nn.Module, shape: Sequence[int]) -> list[int] | None:
         """The rows to sum over, in a module's input of `shape` before its last dimension."""
@@ -41,6 +45,7 @@ class Collector(Receiver):
         #: gradient past their tap. With either, a batch of several documents is void.
         self.confused: set[nn.Module] = set()
         self.strays: set[Tensor] = set()
+        self._writer = FeatureWriter(dense)
         self._written: set[Block] = set()
         self._uses: dict[Block, list[Factors]] = defaultdict(list)
 
@@ -56,14 +61,12 @@ class Collector(Receiver):
         factors = Factors(left.to(dense.device), right.to(dense.device), bounds)
         if block.columns is None:
             self._uses[block].append(factors)
-        elif block in self._written or (dense.dtype == torch.float64) != (
-            left.dtype == torch.float64
-        ):
+        elif block in self._written:
             self._zeroed(block).add_(factors.formed())
         else:
             self._written.add(block)
-            flat = Factors(factors.right, factors.left, bounds) if block.flipped else factors
-            gramkernels.linear_features(*flat.arguments(), out=dense[:, block.columns])
+            signals = LinearSignals(factors.right, factors.left, None, block.flipped)
+            self._writer.add(signals, bounds, block.columns.start)
 
     def add_one(self, param: Tensor, doc: int, gradient: Tensor) -> None:
         """Add a gradient from autograd for one document."""
@@ -78,6 +81,7 @@ class Collector(Receiver):
             self._zeroed(block)[doc] += gradient
 
     def finish(self) -> Gradients:
+        self._writer.flush()
         factored = {}
         for block in self.schema:
             if (stray := block.param.grad) is not None:
@@ -97,6 +101,7 @@ class Collector(Receiver):
         return Gradients(self.schema, self.batch.docs, self._dense, factored)
 
     def _zeroed(self, block: Block) -> Tensor:
+        self._writer.flush()
         view = block.view(self._dense)
         if block not in self._written:
             self._written.add(block)

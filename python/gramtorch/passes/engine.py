@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +15,10 @@ from gramtorch.data import batches, documents
 from gramtorch.data.documents import Docs, Document
 from gramtorch.models import structure
 from gramtorch.models.patching import borrowed
-from gramtorch.passes.budget import Budget, activation_bytes, total_bytes
+from gramtorch.models.precision import at_precision
+from gramtorch.passes.budget import Budget, total_bytes
 from gramtorch.passes.collector import Receiver
+from gramtorch.passes.footprint import estimate
 from gramtorch.passes.gradients import Gradients, Schema
 from gramtorch.passes.losses import Loss, LossFn
 from gramtorch.passes.route import Route
@@ -24,8 +28,11 @@ from gramtorch.ranks import Team
 Progress = Callable[[int], object]
 Settle = Callable[[bool], None] | None
 
-# A backward pass and the allocator add to the tensors that are saved.
-_PEAK_OVER_SAVED = 1.4
+T = TypeVar("T")
+
+
+class _TooLargeError(Exception):
+    """A batch ran out of memory, and the engine has made room for another try."""
 
 
 class Engine:
@@ -43,17 +50,19 @@ class Engine:
         self.route, self.docs, self.queries, self._progress = route, docs, queries, progress
         self.model, self.team = route.loss.model, team
         self._regime, self._too_many_tokens = _regime(self.model), math.inf
+        self._too_long = math.inf  # Documents this long have run out of memory on their own.
         params = structure.trainable(self.model)
         device = next(iter(params.values())).device
         total = total_bytes(memory, device, team.neighbours)
         self._total = min(team.each(lambda: total))
         everything = docs + (queries or [])
-        per_token = activation_bytes(self.model, keeps_logits=route.head is None)
-        if memory is not None:  # A budget of the user's own is worth a short pass to measure it.
+        footprint = estimate(self.model, keeps_logits=route.head is None)
+        # On a GPU, or with a budget of the user's own, it is worth a short pass to measure it.
+        if memory is not None or device.type != "cpu":
             probe = probe_documents(route.loss, everything)[: 3 if route.batched else 1]
             saved = route.saved_bytes(probe) // sum(doc.length for doc in probe)
-            per_token = max(per_token // 2, int(_PEAK_OVER_SAVED * saved))
-        self._per_token = max(team.each(lambda: per_token))
+            footprint = footprint.measured(saved, lean=bool(route.lean))
+        self._footprint = max(team.each(lambda: footprint))
         schema = route.schema(params, sum(doc.length for doc in everything) / len(everything))
         self.lay_out(team.first(lambda: [b.name for b in schema if b.columns is None]))
 
@@ -61,7 +70,7 @@ class Engine:
         """Hold the gradients of these parameters as `Factors`, and the others' dense."""
         params, everything = structure.trainable(self.model), self.docs + (self.queries or [])
         self.schema = Schema(params, {params[name] for name in factored})
-        self.budget = Budget(self._total, self.schema, everything, self._per_token)
+        self.budget = Budget(self._total, self.schema, everything, self._footprint)
 
     def hold_share(self) -> list[Gradients]:
         """The gradients of this rank's share of the documents, by batch."""
@@ -91,19 +100,71 @@ class Engine:
         for batch in groups:
             yield self._run(route, batch, dense[: len(batch)], settle)
 
-    def losses(
-        self,
-        docs: Sequence[Document],
-        weight: float | None = None,
-        receiver: Receiver | None = None,
-    ) -> Tensor:
-        """The losses of distinct `docs`, in order. The rest is as for `Route.losses`."""
+    def losses(self, docs: Sequence[Document]) -> Tensor:
+        """The losses of distinct `docs`, in order."""
+        return self._retrying(partial(self._losses, docs, None, Receiver()))
+
+    def backward(
+        self, groups: Sequence[tuple[Sequence[Document], float]], receiver: Receiver
+    ) -> float:
+        """Set `.grad` to the gradient of a weighted sum of losses, and return that sum.
+
+        Each group has distinct documents and their weight.
+        """
+        params, loss = [block.param for block in self.schema], self.route.loss
+
+        def attempt() -> float:
+            receiver.forget()
+            for param in params:
+                param.grad = None
+            return sum(w * float(self._losses(docs, w, receiver).sum()) for docs, w in groups)
+
+        while True:
+            total = self._retrying(attempt)
+            for param in params:
+                if param.grad is not None and param.grad.is_sparse:
+                    param.grad = param.grad.to_dense()
+            if loss.scale == 1 or not math.isfinite(total):
+                return total
+            grads = [param.grad.div_(loss.scale) for param in params if param.grad is not None]
+            sums = [grad.sum(dtype=torch.float32).to(loss.device) for grad in grads]
+            if not sums or torch.stack(sums).isfinite().all():
+                return total
+            loss.lower_scale()
+
+    def _losses(self, docs: Sequence[Document], weight: float | None, receiver: Receiver) -> Tensor:
         found: dict[Document, Tensor] = {}
         for batch in self._batches(docs, self.route, most=len(docs)):
-            found.update(
-                zip(batch, self.route.losses(batch, weight, receiver or Receiver()), strict=True)
-            )
-        return torch.stack([found[doc] for doc in docs]).to(self.schema.dtype)
+            with self._watching(batch):
+                losses = self._route_for(self.route, batch).losses(batch, weight, receiver)
+            found.update(zip(batch, losses, strict=True))
+        like = self.schema.like
+        return torch.stack([found[doc] for doc in docs]).to(like.device, self.schema.dtype)
+
+    @staticmethod
+    def _retrying(work: Callable[[], T]) -> T:
+        """Start the work again for as long as it runs out of memory and can be made smaller."""
+        while True:
+            with suppress(_TooLargeError):
+                return work()
+
+    @contextmanager
+    def _watching(self, batch: Sequence[Document]) -> Iterator[None]:
+        """After a lack of memory, later batches are smaller, or have their blocks recomputed."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            if len(batch) > 1:
+                self._too_many_tokens = 0.75 * sum(doc.length for doc in batch)
+            elif self._footprint.blocks and not self._route_for(self.route, batch).recomputes:
+                self._too_long = batch[0].length
+            else:
+                raise
+            raise _TooLargeError from None
+
+    def _route_for(self, route: Route, batch: Sequence[Document]) -> Route:
+        longest = min(self.budget.longest_kept, self._too_long - 1)
+        return replace(route, recomputes=True) if batch[0].length > longest else route
 
     def unpadded_route(self) -> Route:
         """A route on which every linear module is called, and on real tokens alone."""
@@ -117,7 +178,7 @@ class Engine:
         return list(
             batches.group(
                 docs,
-                tokens=self.budget.batch_tokens,
+                tokens=max(int(min(self.budget.batch_tokens, self._too_many_tokens - 1)), 1),
                 most=(most or self.budget.batch_docs) if route.batched else 1,
                 packed=route.name == "packed",
                 regime=self._regime,
@@ -130,14 +191,13 @@ class Engine:
         """A batch that fails, runs out of memory or is not finite runs again in halves."""
         tokens, gradients = sum(doc.length for doc in docs), None
         if tokens < self._too_many_tokens or len(docs) == 1:
-            try:
-                gradients = self._attempt(route, docs, dense)
-            except torch.OutOfMemoryError:
-                if len(docs) == 1:
-                    raise
-                self._too_many_tokens = 0.75 * tokens
+            discard = partial(settle, False) if settle else lambda: None
+            with suppress(_TooLargeError), self._watching(docs):
+                gradients = self._attempt(self._route_for(route, docs), docs, dense, discard)
             if settle:
                 settle(gradients is not None)
+        if gradients is None and len(docs) == 1:
+            return self._run(route, docs, dense, settle)
         if gradients is None:
             halves = slice(len(docs) // 2), slice(len(docs) // 2, None)
             return Gradients.join(
@@ -147,13 +207,14 @@ class Engine:
             self._progress(len(docs))
         return gradients
 
-    def _attempt(self, route: Route, docs: Sequence[Document], dense: Tensor) -> Gradients | None:
-        outcome = route.run(self.schema, docs, dense)
-        loss_is_finite = bool(outcome.losses.isfinite().all())
-        if outcome.attributed and loss_is_finite and outcome.gradients.finite():
+    def _attempt(
+        self, route: Route, docs: Sequence[Document], dense: Tensor, discard: Callable[[], None]
+    ) -> Gradients | None:
+        outcome = route.run(self.schema, docs, dense, discard=discard)
+        if outcome.attributed and outcome.gradients.finite(outcome.losses.to(dense.device)):
             return outcome.gradients
         if len(docs) == 1:
-            what = "gradient" if loss_is_finite else "loss"
+            what = "gradient" if outcome.losses.isfinite().all() else "loss"
             raise docs[0].error(f"expected a finite {what}, got a non-finite one (NaN or inf)")
         return None
 
@@ -168,17 +229,20 @@ def open_engine(
     loss_fn: LossFn | None,
     memory: int | str | None,
     truncate: bool,
+    precision: str | None = None,
     progress: Progress | None = None,
     team: Team | None = None,
 ) -> Iterator[Engine]:
     """Check the documents, borrow the model, and choose its route."""
     model = structure.unwrap(model)
-    params, loss = structure.trainable(model), Loss(model, reduction, loss_fn)
-    with borrowed(model, params.values()), ExitStack() as stack:
+    with at_precision(model, precision), ExitStack() as stack:
+        params, loss = structure.trainable(model), Loss(model, reduction, loss_fn)
+        stack.enter_context(borrowed(model, params.values()))
         rules = {"causal": loss.causal, "truncate": truncate}
         rows = documents.read("docs", docs, loss.limits, **rules)
         cols = None if queries is None else documents.read("queries", queries, loss.limits, **rules)
         route = choose_route(loss, params, rows + (cols or []))
+        loss.reset_scale()  # The probe's few tokens have larger gradients than real documents.
         if route.name == "autograd":  # The kernels may be what failed.
             stack.enter_context(gramkernels.use_backend("reference"))
         yield Engine(route, rows, cols, memory, progress, team or Team())

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 import gramkernels
-from gramkernels.memory import empty
+from gramkernels.memory import empty, to_device
 from gramtorch.data.documents import Document
 
-_CHUNK = 1 << 21
+# Entries of gradients that are formed at once. A GPU needs more, or its launches would dominate.
+_CPU_CHUNK, _GPU_CHUNK = 1 << 21, 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,9 @@ class Block:
     @property
     def chunk(self) -> int:
         """For how many documents its gradients may be formed at once."""
-        return max(_CHUNK // max(self.param.numel(), 1), 1)
+        return max(
+            (_CPU_CHUNK if self.param.is_cpu else _GPU_CHUNK) // max(self.param.numel(), 1), 1
+        )
 
     def view(self, features: Tensor) -> Tensor:
         """This block's part of (..., width) features, as (..., rows, cols)."""
@@ -81,10 +84,19 @@ class Factors(NamedTuple):
     right: Tensor  # (tokens, cols)
     bounds: list[int]
 
+    @property
+    def cu_seqlens(self) -> Tensor:
+        return torch.tensor(self.bounds, device="cpu")
+
+    def per_token(self, values: Tensor) -> Tensor:
+        """Repeat each document's entry of the last dimension for each of its tokens."""
+        owners = torch.repeat_interleave(self.cu_seqlens.diff())
+        return values.index_select(-1, to_device(owners, values.device))
+
     def arguments(self, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """x, dy and cu_seqlens for the linear ops."""
         dtype = dtype or torch.promote_types(self.left.dtype, self.right.dtype)
-        return self.right.to(dtype), self.left.to(dtype), torch.tensor(self.bounds)
+        return self.right.to(dtype), self.left.to(dtype), self.cu_seqlens
 
     def part(self, start: int, stop: int) -> "Factors":
         bounds = self.bounds[start : stop + 1]
@@ -139,12 +151,13 @@ class Gradients:
     def scale(self, factors: Tensor) -> None:
         """Multiply each document's gradient by its factor. Blocks may share a signal."""
         self.dense *= factors[:, None]
-        for block, (left, right, bounds) in self.factored.items():
-            each = factors.repeat_interleave(torch.tensor(bounds).diff().to(factors.device))
-            self.factored[block] = Factors(left * each[:, None], right, bounds)
+        for block, held in self.factored.items():
+            self.factored[block] = held._replace(left=held.left * held.per_token(factors)[:, None])
 
-    def finite(self) -> bool:
+    def finite(self, *others: Tensor) -> bool:
+        """Whether these gradients and the `others` are, from one wait for the device."""
         tensors = [
+            *others,
             self.dense,
             *(side for f in self.factored.values() for side in (f.left, f.right)),
         ]
@@ -191,7 +204,7 @@ class Products:
             columns = [block.columns for block in run if block.columns is not None]
             self._runs.append(Part(name, slice(columns[0].start, columns[-1].stop)))
         if dense := [block for block in diagonals if block.columns is not None]:
-            self._weights = schema.allocate(1)[0].fill_(1)
+            self._weights = schema.like.new_ones(schema.width, dtype=schema.dtype)
             for block in dense:
                 block.view(self._weights).copy_(diagonals[block])
 
@@ -224,9 +237,15 @@ class Products:
 
     def squared_norms(self, gradients: Gradients) -> Tensor:
         """Each document's product with itself, over all blocks."""
-        norms = []
-        for i, doc in enumerate(gradients.docs):
-            factored = {block: held.part(i, i + 1) for block, held in gradients.factored.items()}
-            one = Gradients(gradients.schema, [doc], gradients.dense[i : i + 1], factored)
-            norms.append(torch.stack(list(self(one).values())).sum())
-        return torch.stack(norms)
+        dense, like = gradients.dense, gradients.schema.like
+        step = max((_CPU_CHUNK if like.is_cpu else _GPU_CHUNK) // max(len(dense), 1), 1)
+        sums = [dense.new_zeros(len(dense))]
+        for start in range(0, dense.shape[1], step):
+            rows = dense[:, start : start + step]
+            weighted = rows if self._weights is None else rows * self._weights[start : start + step]
+            sums.append((rows * weighted).sum(1))
+        for part in self._factored:
+            held: Any = gradients.take(part)
+            own = (self.of(part, held.part(i, i + 1))[0] for i in range(len(dense)))
+            sums.append(torch.cat(list(own)))
+        return torch.stack(sums).sum(0)

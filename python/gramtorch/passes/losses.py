@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gramkernels.layers.matmul import compute_dtype
+from gramkernels.memory import to_device
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import IGNORED
 from gramtorch.models import structure
@@ -15,6 +17,8 @@ from gramtorch.passes import head
 from gramtorch.passes.linear import LinearTap
 
 LossFn = Callable[[Any, dict[str, Tensor]], Tensor]
+
+_FLOAT16_SCALE, _SCALE_STEP = 4096.0, 8
 
 
 class Loss:
@@ -25,6 +29,7 @@ class Loss:
         self.limits = structure.limits(model)
         self.device = next(model.parameters()).device
         transformer = structure.transformer_of(model)
+        self.scale = self.reset_scale()
         self._is_transformers = transformer is not None and hasattr(model, "config")
         headless = transformer is not None and transformer.get_output_embeddings() is None
         if self.causal and self._is_transformers and (headless or self.limits.encoder_decoder):
@@ -37,30 +42,45 @@ class Loss:
     def causal(self) -> bool:
         return self.loss_fn is None
 
+    def reset_scale(self) -> float:
+        """float16 gradients would underflow, so the loss is multiplied by `scale` for them."""
+        kinds = {(p.dtype, p.device): p for p in self.model.parameters() if p.is_floating_point()}
+        narrow = any(compute_dtype(param) == torch.float16 for param in kinds.values())
+        self.scale = _FLOAT16_SCALE if narrow else 1.0
+        return self.scale
+
+    def lower_scale(self) -> bool:
+        """Make room after an overflow. Returns whether there was any left to make."""
+        before, self.scale = self.scale, max(self.scale / _SCALE_STEP, 1.0)
+        return self.scale < before
+
     def __call__(
-        self, batch: Batch, arguments: dict[str, Tensor], fused_head: LinearTap | None = None
+        self, batch: Batch, arguments: dict[str, Any], fused_head: LinearTap | None = None
     ) -> Tensor:
         """(documents,). `arguments` go to the model along with the tokens."""
         if self.loss_fn is None:
             losses, counts = self.by_token(batch, arguments, fused_head)
-            return torch.segment_reduce(
-                losses, "sum", lengths=counts.to(losses.device), unsafe=True
-            )
+            # Each document's losses fill the start of a row, whose sum has a fixed order.
+            filled = torch.arange(int(counts.max()), device="cpu") < counts[:, None]
+            places = to_device(filled.flatten().nonzero()[:, 0], losses.device)
+            rows = losses.new_zeros(filled.numel()).index_copy(0, places, losses)
+            return rows.view(filled.shape).sum(1).to(self.device)
         keys, pad_id = batch.fields[0], self.limits.pad_id
-        losses = self.loss_fn(self.model, {k: batch.field(k, pad_id).to(self.device) for k in keys})
+        fields = {key: to_device(batch.field(key, pad_id), self.device) for key in keys}
+        losses = self.loss_fn(self.model, fields)
         if not isinstance(losses, Tensor) or losses.numel() != len(batch):
             got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses)
             raise LossShapeError(
                 f"loss_fn: expected one loss a document, ({len(batch)},), got {got}"
             )
-        return losses.reshape(-1)
+        return losses.reshape(-1).to(self.device)
 
     def by_token(
-        self, batch: Batch, arguments: dict[str, Tensor], fused_head: LinearTap | None = None
+        self, batch: Batch, arguments: dict[str, Any], fused_head: LinearTap | None = None
     ) -> tuple[Tensor, Tensor]:
         """Each labelled token's share of its document's loss, and each document's count of them."""
         labels = [fields["labels"][1:] for fields in batch.fields]
-        counts = torch.tensor([int((own != IGNORED).sum()) for own in labels])
+        counts = torch.tensor([int((own != IGNORED).sum()) for own in labels], device="cpu")
         shifted = [functional.pad(own, (0, 1), value=IGNORED) for own in labels]
         if not batch.packed:
             shifted = list(nn.utils.rnn.pad_sequence(shifted, True, IGNORED))
@@ -76,25 +96,23 @@ class Loss:
             intercept = head.Intercept()
             with forwards({fused_head.module: intercept}):
                 logits = self._logits(batch, arguments)
-            if not intercept.saw_plain_head(logits):
-                raise HeadError
-            signal = intercept.inputs[0]
-        rows = signal.flatten(0, 1).index_select(0, places.to(signal.device))
-        targets = targets[places].to(signal.device)
+            squash = intercept.squash(logits)
+            signal = intercept.inputs[0].to(fused_head.layer.weight.device)
+        rows = signal.flatten(0, 1).index_select(0, to_device(places, signal.device))
+        targets = to_device(targets[places], signal.device)
         if fused_head is None:
             rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
             losses = functional.cross_entropy(rows, targets, reduction="none")
         else:
-            losses = head.CrossEntropy.apply(rows, fused_head, targets)
+            losses = head.losses(fused_head, rows, targets, squash)
         if self.reduction == "mean":
-            losses = losses / counts.repeat_interleave(counts).to(losses.device)
+            losses = losses / to_device(counts.repeat_interleave(counts), losses.device)
         return losses, counts
 
     def _logits(self, batch: Batch, arguments: dict[str, Any]) -> Tensor:
-        ids = batch.field("input_ids", self.limits.pad_id).to(self.device)
+        ids = to_device(batch.field("input_ids", self.limits.pad_id), self.device)
         if self._is_transformers:
-            if not batch.packed:
-                arguments = {"attention_mask": batch.mask.long().to(self.device)}
+            arguments = arguments or {"attention_mask": to_device(batch.mask.long(), self.device)}
             output = self.model(input_ids=ids, use_cache=False, **arguments)
         else:
             output = self.model(ids)
@@ -110,7 +128,3 @@ class Loss:
 
 class LossShapeError(ValueError):
     """`loss_fn` did not return one loss a document."""
-
-
-class HeadError(Exception):
-    """The model changes its logits after the head."""

@@ -1,20 +1,26 @@
 """One way of getting a batch's gradients, and the ladder of ways from fastest to most general."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from gramkernels import backend_for
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
-from gramtorch.models.patching import forwards
+from gramtorch.models import structure
+from gramtorch.models.patching import forwards, own_forward
+from gramtorch.models.precision import stored
 from gramtorch.passes import attention
 from gramtorch.passes.collector import Collector, Receiver
 from gramtorch.passes.gradients import Gradients, Schema
 from gramtorch.passes.head import find_head
+from gramtorch.passes.lean import Forwards, fused_forwards
 from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.losses import Loss
 from gramtorch.passes.taps import Taps
@@ -37,6 +43,8 @@ class Route:
     loss: Loss
     taps: Taps | None = None
     head: LinearTap | None = None
+    lean: Forwards | None = None  # the fused layers, if the pass takes them and the GPU's attention
+    recomputes: bool = False  # whether blocks run again in the backward pass, to save memory
 
     @property
     def batched(self) -> bool:
@@ -48,19 +56,38 @@ class Route:
         return Schema(params, {w for w in weights if mean_length * sum(w.shape) < w.numel()})
 
     def run(
-        self, schema: Schema, docs: Sequence[Document], dense: Tensor, only: int | None = None
+        self,
+        schema: Schema,
+        docs: Sequence[Document],
+        dense: Tensor,
+        only: int | None = None,
+        discard: Callable[[], None] = lambda: None,
     ) -> Outcome:
-        """One forward and one backward pass, of all the losses or `only` of one document's."""
+        """One forward and one backward pass, of all the losses or `only` of one document's.
+
+        If the loss scale makes a gradient overflow, `discard` is called and they run again.
+        """
         batch = Batch(docs, packed=self.name == "packed")
-        collector = Collector(schema, batch, dense)
-        for block in schema:
-            block.param.grad = None
-        with self._forward(batch, collector) as losses:
-            self._backward(losses.sum() if only is None else losses[only])
-        return Outcome(losses.detach(), collector.finish(), collector)
+        while True:
+            collector = Collector(schema, batch, dense)
+            for block in schema:
+                block.param.grad = None
+            with self._forward(batch, collector) as losses:
+                self._backward(losses.sum() if only is None else losses[only])
+            outcome = Outcome(losses.detach(), collector.finish(), collector)
+            if self.loss.scale == 1:
+                return outcome
+            outcome.gradients.scale(dense.new_full((len(docs),), 1 / self.loss.scale))
+            if outcome.gradients.finite() or not outcome.losses.isfinite().all():
+                return outcome
+            self.loss.lower_scale()
+            discard()
 
     def losses(self, docs: Sequence[Document], weight: float | None, receiver: Receiver) -> Tensor:
-        """Each document's loss. With a `weight`, so much of their gradients is added to `.grad`."""
+        """Each document's loss.
+
+        With a `weight`, so much of their gradients, times the loss scale, is added to `.grad`.
+        """
         batch = Batch(docs, packed=self.name == "packed")
         with torch.set_grad_enabled(weight is not None), self._forward(batch, receiver) as losses:
             if weight is not None:
@@ -73,7 +100,8 @@ class Route:
         storages = {}
 
         def note(tensor: Tensor) -> None:
-            if tensor.layout == torch.strided and tuple(sorted(tensor.shape)) not in shapes:
+            plain = tensor.layout == torch.strided and stored(tensor) is tensor
+            if plain and tuple(sorted(tensor.shape)) not in shapes:
                 storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
         batch = Batch(docs, packed=self.name == "packed")
@@ -82,18 +110,25 @@ class Route:
         with suppress(RuntimeError, TypeError), watching, self._forward(batch, Receiver()):
             pass
         for param in self.loss.model.parameters():
-            storages.pop(param.data_ptr(), None)
+            storages.pop(stored(param).data_ptr(), None)
         return sum(storage.nbytes() for storage in storages.values())
 
     @contextmanager
     def _forward(self, batch: Batch, receiver: Receiver) -> Iterator[Tensor]:
         """The taps stay on for the backward pass, in which checkpointed layers run again."""
         with ExitStack() as stack:
+            stack.enter_context(forwards(self.lean or {}))
             if self.taps:
                 stack.enter_context(forwards(self.taps.forwards(receiver)))
-            arguments = {}
-            if batch.packed:
-                packing = attention.packed(self.loss.model, batch, self.loss.device)
+            model, lean, arguments = self.loss.model, self.lean is not None, {}
+            if self.recomputes:
+                again = {
+                    block: partial(_recomputed, own_forward(block))
+                    for block in structure.blocks(model)
+                }
+                stack.enter_context(forwards(again))
+            if batch.packed or (lean and self.name == "packed"):
+                packing = attention.packed(model, batch, self.loss.device, lean=lean)
                 arguments = stack.enter_context(packing)
             yield self.loss(batch, arguments, self.head)
 
@@ -101,15 +136,23 @@ class Route:
         if not total.requires_grad:
             raise ValueError("model: expected a loss that depends on a trainable parameter")
         with torch.autocast(self.loss.device.type, enabled=False):
-            total.backward()
+            (total if self.loss.scale == 1 else total * self.loss.scale).backward()
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def ladder(loss: Loss) -> Iterator[Route]:
     """The routes to try before plain autograd."""
     model = loss.model
     head = find_head(model) if loss.causal else None
-    if loss.causal and attention.can_pack(model):
-        yield Route("packed", loss, Taps(model, shortcuts=True), head)
-    if not getattr(loss.loss_fn, "unbatched", False):
-        yield Route("padded", loss, Taps(model, shortcuts=True), head)
+    names = ["packed"] if loss.causal and attention.can_pack(model) else []
+    names += [] if getattr(loss.loss_fn, "unbatched", False) else ["padded"]
+    on_triton = backend_for(next(p for p in model.parameters() if p.requires_grad)) == "triton"
+    lean = fused_forwards(model) if on_triton else None
+    for name in names:
+        if lean or (on_triton and name == "packed"):
+            yield Route(name, loss, Taps(model, shortcuts=True), head, lean)
+        yield Route(name, loss, Taps(model, shortcuts=True), head)
     yield Route("single", loss, Taps(model, shortcuts=False))

@@ -15,10 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gramkernels import SlowPathWarning
+from gramkernels.layers.matmul import allows_tf32, compute_dtype
 from gramtorch.data.documents import Document
 from gramtorch.passes.gradients import Gradients, Products, Schema, formed
-from gramtorch.passes.losses import HeadError, Loss, LossShapeError
-from gramtorch.passes.matmul import compute_dtype
+from gramtorch.passes.head import HeadError
+from gramtorch.passes.losses import Loss, LossShapeError
 from gramtorch.passes.route import Route, ladder
 
 _PROBE_TOKENS = 7
@@ -31,10 +33,6 @@ _DESCRIPTIONS = {
     "single": "one document at a time",
     "autograd": "plain autograd, one document at a time",
 }
-
-
-class SlowPathWarning(UserWarning):
-    """A fast path failed its self-check, so a more general one runs. The result is still exact."""
 
 
 class _MismatchError(Exception):
@@ -50,21 +48,25 @@ def choose_route(loss: Loss, params: dict[str, Tensor], docs: Sequence[Document]
         try:
             chosen = probe.verify(route)
             break
-        except (LossShapeError, torch.OutOfMemoryError):
+        except (LossShapeError, torch.OutOfMemoryError, SlowPathWarning):
             raise
         except Exception as error:  # A model may reject a shortcut in any way it likes.
             reason = str(error) if isinstance(error, _MismatchError) else f"{error!r:.200}"
-            failures.append(f"{_DESCRIPTIONS[route.name]}: {reason}")
+            failures.append(f"{_describe(route)}: {reason}")
     else:
         chosen = general
     if failures:
         warnings.warn(
             f"The self-check failed for a fast path ({'; '.join(failures)}). Taking a more general "
-            f"path, which is exact but slower: {_DESCRIPTIONS[chosen.name]}.",
+            f"path, which is exact but slower: {_describe(chosen)}.",
             SlowPathWarning,
             stacklevel=2,
         )
     return chosen
+
+
+def _describe(route: Route) -> str:
+    return _DESCRIPTIONS[route.name] + ("" if route.lean is None else " with fused layers")
 
 
 class _Probe:
@@ -139,7 +141,7 @@ class _Probe:
         """The relative error of one matrix product in the model's least precise type."""
         weights = [p for p in self._loss.model.parameters() if p.is_floating_point()]
         eps = max(torch.finfo(compute_dtype(weight)).eps for weight in weights)
-        if self._loss.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        if allows_tf32(self._loss.device):
             eps = max(eps, 1e-3)
         return eps / 2 if eps > 1e-6 else 3 * eps
 
@@ -151,7 +153,7 @@ class _Probe:
         def shake(module: nn.Module, args: Any, output: Any) -> Any:
             if not isinstance(output, Tensor) or not output.is_floating_point():
                 return output
-            noise = torch.randn(output.shape, generator=generator).to(output)
+            noise = torch.randn(output.shape, generator=generator, device="cpu").to(output)
             return output + output.detach() * noise * self._rounding
 
         with ExitStack() as stack:

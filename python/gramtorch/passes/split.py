@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from gramtorch.models.patching import replaced
+from gramtorch.models.patching import own_forward, replaced
 from gramtorch.passes.collector import Collector
 
 
 class SplitTap:
     def __init__(self, module: nn.Module) -> None:
-        self.module, self._forward = module, module.forward
+        self.module, self._forward = module, own_forward(module)
         self.params = [param for param in module.parameters() if param.requires_grad]
         self._slots = [
             (owner._parameters, name, param)

@@ -10,9 +10,12 @@ from gramtorch.models.structure import loaded_class
 from gramtorch.passes.collector import Collector, Receiver
 from gramtorch.passes.linear import LinearTap, is_plain_linear
 from gramtorch.passes.lora import LoraTap, is_plain_lora
+from gramtorch.passes.projection import Projection
 from gramtorch.passes.split import SplitTap
 
 Tap = LinearTap | SplitTap
+
+_SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
 class Taps:
@@ -28,16 +31,18 @@ class Taps:
     ) -> None:
         self._model, self._shortcuts, self._split = model, shortcuts, set(split)
         self._taps = {tap.module: tap for tap in self._choose(model, inside=False)}
+        self._projections = list(self._group())
 
     def forwards(self, receiver: Receiver) -> dict[nn.Module, Callable[..., Any]]:
         """The general tap is left out unless gradients are wanted by document."""
-        by_document = isinstance(receiver, Collector)
-        taps: dict[nn.Module, Any] = self._taps
-        return {
-            m: partial(t, receiver)
-            for m, t in taps.items()
-            if by_document or isinstance(t, LinearTap)
-        }
+        found: dict[nn.Module, Callable[..., Any]] = {}
+        for projection in self._projections:
+            found |= projection.forwards(receiver)
+        if isinstance(receiver, Collector):
+            found |= {
+                m: partial(t, receiver) for m, t in self._taps.items() if isinstance(t, SplitTap)
+            }
+        return found
 
     def linear_weights(self) -> set[Tensor]:
         """The weights that only linear taps see: their gradients are sums of outer products."""
@@ -67,6 +72,18 @@ class Taps:
         if self._model in split or split == self._split:
             return None
         return Taps(self._model, shortcuts=self._shortcuts, split=split)
+
+    def _group(self) -> Iterator[Projection]:
+        """Layers whose names say that they read one input go together. The others stand alone."""
+        left = {module: tap for module, tap in self._taps.items() if isinstance(tap, LinearTap)}
+        for parent in self._model.modules() if self._shortcuts else ():
+            for names in _SIBLINGS if parent._modules else ():
+                modules = dict.fromkeys(parent._modules.get(name) for name in names)
+                taps = [left[module] for module in modules if module in left]
+                weights = [(tap.layer.weight, tap.transposed) for tap in taps]
+                if len({(w.shape[not flipped], w.dtype, w.device) for w, flipped in weights}) == 1:
+                    yield Projection([left.pop(tap.module) for tap in taps])
+        yield from (Projection([tap]) for tap in left.values())
 
     def _choose(self, module: nn.Module, *, inside: bool) -> Iterator[Tap]:
         """`inside` a general tap, only frozen layers have taps of their own."""

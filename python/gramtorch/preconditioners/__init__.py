@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from gramkernels import Root
 from gramtorch.files.folder import Folder
 from gramtorch.models import structure
 from gramtorch.passes.engine import Engine
@@ -14,7 +15,7 @@ from gramtorch.passes.gradients import Gradients
 from gramtorch.preconditioners import optimizers
 from gramtorch.preconditioners.adam import adam
 from gramtorch.preconditioners.ekfac import ekfac
-from gramtorch.preconditioners.frozen import Preconditioner, Root
+from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.preconditioners.muon import muon
 from gramtorch.preconditioners.riemannion import riemannion
 from gramtorch.preconditioners.sample import Sample

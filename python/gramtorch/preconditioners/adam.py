@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from gramkernels import Root
 from gramtorch.passes.gradients import Factors, formed
-from gramtorch.preconditioners.frozen import Root
 from gramtorch.preconditioners.sample import Sample
 
 EPS = 1e-8

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 import gramkernels
+from gramkernels import Root
+from gramkernels.memory import to_float64
 from gramtorch.models import structure
 from gramtorch.passes.gradients import Block, Factors, Gradients
 from gramtorch.preconditioners.adam import squares
-from gramtorch.preconditioners.frozen import Root
+from gramtorch.preconditioners.frozen import transform
 from gramtorch.preconditioners.sample import Sample, Sums, add_term
 
 DAMPING = 0.1
@@ -32,12 +34,13 @@ def ekfac(sample: Sample) -> dict[str, Root]:
 
 def _eigenvectors(covariances: Sums) -> Sums:
     for name, covariance in covariances.items():
-        covariances[name] = torch.linalg.eigh(covariance.double())[1].to(covariance.dtype)
+        vectors = torch.linalg.eigh(to_float64(covariance))[1]
+        covariances[name] = vectors.to(covariance.dtype).to(covariance.device)
     return covariances
 
 
 def _rotated_squares(root: Root, held: Tensor | Factors) -> Tensor:
-    return squares(root.transform(held))  # type: ignore[type-var]
+    return squares(transform(root, held))  # type: ignore[type-var]
 
 
 def _inverse(mean_square: Tensor) -> Tensor:
@@ -53,7 +56,10 @@ def _covariances(sample: Sample) -> Sums:
     seen: list[tuple[str, Tensor]] = []
     kept: list[tuple[str, Tensor]] = []
 
-    def add(block: Block, *signals: Tensor) -> None:
+    def add(block: Block, x: Tensor, flipped: bool, dy: Tensor) -> None:
+        scale = engine.route.loss.scale
+        dy = dy if scale == 1 else dy.to(dtype) / scale
+        signals = (x, dy) if flipped else (dy, x)
         seen.extend((f"{block.name}/{side}", signal) for side, signal in enumerate(signals))
 
     def settle(succeeded: bool) -> None:
@@ -63,15 +69,15 @@ def _covariances(sample: Sample) -> Sums:
     def commit(sums: Sums, gradients: Gradients) -> None:
         while kept:
             name, signal = kept.pop()
-            add_term(sums, name, gramkernels.gram(signal.reshape(-1, signal.shape[-1]).T.to(dtype)))
+            rows = signal.reshape(-1, signal.shape[-1]).to(engine.schema.like.device, dtype)
+            add_term(sums, name, gramkernels.gram(rows.T))
 
     def watch(block: Block, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if not output.requires_grad:
             return output
         x = args[0].detach()
         output = output.clone()  # A hook on a view is lost if the model then changes it in place.
-        flipped = structure.is_conv1d(module)
-        output.register_hook(lambda dy: add(block, x, dy) if flipped else add(block, dy, x))
+        output.register_hook(partial(add, block, x, structure.is_conv1d(module)))
         return output
 
     with ExitStack() as stack:

@@ -3,62 +3,29 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-import torch
 from torch import Tensor
 
+from gramkernels import Root
+from gramkernels.ops import roots as maps
 from gramtorch.files import tensorfile
 from gramtorch.passes.gradients import Block, Factors, Gradients, Schema
-from gramtorch.passes.matmul import linear
 
 Held = TypeVar("Held", Tensor, Factors)
 
 _FORMAT = tensorfile.Format("gramkernels.preconditioner", 1)
 
 
-class Root(NamedTuple):
-    """P of one parameter, whose gradient g is seen as a matrix. Any part may be absent.
-
-    ⟨g, P h⟩ = Σ diag * T(g) * T(h), where T(g) = left.T @ (g - without @ without.T @ g) @ right.
-    """
-
-    diag: Tensor | None = None
-    left: Tensor | None = None
-    right: Tensor | None = None
-    without: Tensor | None = None  # orthonormal columns
-
-    def transform(self, held: Held) -> Held:
-        """T of gradients (documents, rows, cols), or folded into their factors."""
-        if isinstance(held, Factors):
-            return Factors(self._on_left(held.left), _times(held.right, self.right), held.bounds)
-        return _times(self._on_left(held.mT).mT, self.right)
-
-    def _on_left(self, columns: Tensor) -> Tensor:
-        if self.without is not None:
-            columns = columns - _times(_times(columns, self.without), self.without.T)
-        return _times(columns, self.left)
-
-    def fits(self, rows: int, cols: int) -> bool:
-        wanted = (rows, cols), (rows, rows), (cols, cols), (rows,)
-        return all(
-            part is None or (part.ndim == 2 and part.shape[: len(shape)] == shape)
-            for part, shape in zip(self, wanted, strict=True)
-        )
-
-
 IDENTITY = Root()
 
 
-def _times(tensor: Tensor, matrix: Tensor | None) -> Tensor:
-    """tensor @ matrix, with no copy of a transposed tensor."""
-    if matrix is None:
-        return tensor
-    tensor = tensor.to(matrix.dtype)
-    with torch.autocast(tensor.device.type, enabled=False):
-        if tensor.ndim == 3 and tensor.stride(2) != 1:
-            return (matrix.T @ tensor.mT).mT
-        return linear(tensor.flatten(0, -2), matrix.T).unflatten(0, tensor.shape[:-1])
+def transform(root: Root, held: Held) -> Held:
+    """The root's T of gradients (documents, rows, cols), or folded into their factors."""
+    if isinstance(held, Factors):
+        right, left = maps.fold(root, held.right, held.left)
+        return Factors(left, right, held.bounds)
+    return maps.transform(root, held)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -109,11 +76,13 @@ class Preconditioner:
                 f"precond: expected the same parameters, got {odd[0]!r} only in {where}"
             )
         for name, root in self.roots.items():
-            if not root.fits(*Block(name, params[name], None).shape):
+            try:
+                root.check("precond", *Block(name, params[name], None).shape)
+            except ValueError:
                 raise ValueError(
                     f"precond: expected {name!r} to have shape {tuple(params[name].shape)}, "
                     "got one fitted for another shape"
-                )
+                ) from None
 
     def bind(self, schema: Schema) -> "Bound":
         return Bound({block: self.roots[block.name] for block in schema if self.roots}, schema)
@@ -136,19 +105,19 @@ class Bound:
     def transform(self, gradients: Gradients) -> None:
         """Apply T in place."""
         for block, root in self._roots.items():
-            if all(part is None for part in root[1:]):
+            if not root.has_matrices:
                 continue
             if block.columns is None:
-                gradients.factored[block] = root.transform(gradients.factored[block])
+                gradients.factored[block] = transform(root, gradients.factored[block])
             else:
                 for chunk in block.view(gradients.dense).split(block.chunk):
-                    chunk.copy_(root.transform(chunk))
+                    chunk.copy_(transform(root, chunk))
 
     def precondition(self, block: Block, gradient: Tensor) -> Tensor:
         """P g for gradients (documents, rows, cols)."""
         diag, left, right, without = root = self.of(block)
-        gradient = root.transform(gradient)
+        gradient = transform(root, gradient)
         if diag is not None:
             gradient = gradient * diag
         back = Root(None, *(None if part is None else part.T for part in (left, right)))
-        return Root(without=without).transform(back.transform(gradient))
+        return transform(Root(without=without), transform(back, gradient))

@@ -5,10 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from gramkernels import Root
+from gramkernels.memory import to_float64
 from gramtorch.models import structure
 from gramtorch.passes.gradients import Block, Factors, formed
 from gramtorch.preconditioners.adam import diagonal, squares
-from gramtorch.preconditioners.frozen import Root
 from gramtorch.preconditioners.sample import Sample, Statistic
 
 
@@ -33,7 +34,7 @@ def muon(sample: Sample) -> dict[str, Root]:
 def _second_moment(block: Block, held: Tensor | Factors) -> Tensor:
     # In float32, the rounding of C would be as large as ε.
     gradients = formed(held)
-    rows = (gradients.mT if block.flipped else gradients).double()
+    rows = to_float64(gradients.mT if block.flipped else gradients)
     return (rows @ rows.mT).sum(0)
 
 

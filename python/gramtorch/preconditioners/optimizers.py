@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gramkernels import Root
 from gramtorch.models import structure
 from gramtorch.optim.riemannion import Riemannion, pairs_of
 from gramtorch.passes.gradients import Block
 from gramtorch.preconditioners.adam import diagonal
-from gramtorch.preconditioners.frozen import Preconditioner, Root
+from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.preconditioners.riemannion import tangent_roots
 
 State = Mapping[str, Any]

@@ -9,9 +9,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from gramkernels import Root
+from gramkernels.memory import to_float64
 from gramtorch.models import structure
 from gramtorch.preconditioners.adam import diagonal, squares
-from gramtorch.preconditioners.frozen import Root
 from gramtorch.preconditioners.sample import Sample
 
 
@@ -38,7 +39,7 @@ def _whiten(factor: Tensor, scale: float) -> tuple[Tensor, Tensor]:
 
     Directions under 1e-6 of the largest do not count, so a zero factor has an empty basis.
     """
-    factor = factor.double()
+    factor = to_float64(factor)
     values, vectors = torch.linalg.eigh(factor.T @ factor)
     whitener = vectors * torch.where(values > 1e-12 * values[-1], values.rsqrt(), 0)
     return factor @ whitener, whitener / scale if scale else whitener * 0

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gramkernels.memory import float64_device
 from gramtorch.files.folder import Folder
 from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Block, Factors, Gradients
@@ -55,7 +56,7 @@ class Sample:
         # Each rank goes on with its own file. Those of ranks that are gone are dealt out.
         names = team.first(lambda: folder.names(f"sums-{stage}-")) if folder else []
         found = {
-            n: {key: t.to(device, copy=True) for key, t in folder.get(n)[0].items()}
+            n: {key: _placed(t, device) for key, t in folder.get(n)[0].items()}
             for n in names
             if folder and int(n.rpartition("-")[2]) % team.size == team.rank
         }
@@ -68,7 +69,7 @@ class Sample:
         def save() -> None:
             nonlocal saved
             if folder and len(mine) > saved:
-                folder.put(name, sums | {_DONE: torch.tensor(mine)}, {})
+                folder.put(name, sums | {_DONE: torch.tensor(mine, device="cpu")}, {})
                 saved = len(mine)
 
         def take(gradients: Gradients) -> None:
@@ -103,6 +104,11 @@ class Sample:
             team.each(lambda: None)
         team.add_up(tensors, device)
         return tensors
+
+
+def _placed(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy of a stored sum, where new terms of its type are made."""
+    return tensor.to(float64_device(device) if tensor.dtype == torch.float64 else device, copy=True)
 
 
 def add_term(sums: Sums, name: str, term: Tensor) -> None:

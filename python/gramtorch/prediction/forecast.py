@@ -8,12 +8,12 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor, nn
 
+from gramkernels.layers.matmul import compute_dtype
 from gramkernels.ops.ridge import Subsets
 from gramtorch.data.documents import Docs
 from gramtorch.models import structure
 from gramtorch.passes.engine import Progress
 from gramtorch.passes.losses import LossFn
-from gramtorch.passes.matmul import compute_dtype
 from gramtorch.prediction.linearised import Linear, linearise
 from gramtorch.prediction.replay import VECTORS, replay
 from gramtorch.prediction.training import Recipe, Trainee, open_trainee
@@ -57,6 +57,7 @@ def predict(  # type: ignore[misc]
     loss_fn: LossFn | None = None,
     memory: int | str | None = None,
     truncate: bool = False,
+    precision: str | None = None,
     progress: Progress | None = None,
 ) -> Tensor | Prediction:
     """What `retrain` would return, in nats, for a part of its cost: (K, N).
@@ -77,7 +78,7 @@ def predict(  # type: ignore[misc]
         raise ValueError(f"budget: expected a share from 0 to 1, got {budget}")
     allowed = math.floor(budget * steps + 1e-9)
     options = {"reduction": reduction, "loss_fn": loss_fn, "memory": memory, "truncate": truncate}
-    with open_trainee(model, docs, recipe, **options) as trainee:
+    with open_trainee(model, docs, recipe, precision=precision, **options) as trainee:
         lists, before = as_lists(subsets, len(trainee.engine.docs)), trainee.starting_losses()
         outcomes = []
         for k, linear in enumerate(linearise(trainee, lists, before, VECTORS if allowed else 0)):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import gramkernels
+from gramkernels.memory import to_float64
 from gramtorch import predictors
 from gramtorch.data.documents import Document
 from gramtorch.job import sinks, streaming
@@ -94,9 +95,11 @@ def _flow_weights(
     for members in group:
         rows = [places[i] for i in members]
         time = trainee.recipe.lr * trainee.recipe.steps / len(members)
-        decay = gram[rows][:, rows].double() * time / _size(losses[members])
+        decay = to_float64(gram[rows][:, rows]) * time / float(_size(losses[members]))
         ones = decay.new_ones(len(rows))
-        yield -time * predictors.filtered(decay, ones, predictors.flow_filter).to(gram.dtype)
+        yield -time * predictors.filtered(decay, ones, predictors.flow_filter).to(gram.dtype).to(
+            gram.device
+        )
 
 
 def _saturated_move(trainee: Trainee, gradient: Tensor, loss: Tensor) -> Tensor:
@@ -127,8 +130,7 @@ def _add_mixtures(sums: Tensor, mix: Tensor, batch: Gradients) -> None:
             if isinstance(held, Tensor):
                 part += block.view(dense)
                 continue
-            owners = torch.tensor(held.bounds).diff().to(mix.device)
-            for total, shares in zip(part, mix.repeat_interleave(owners, 1), strict=True):
+            for total, shares in zip(part, held.per_token(mix), strict=True):
                 rows = shares.nonzero()[:, 0]
                 left, right = held.left[rows] * shares[rows, None], held.right[rows].to(total)
                 total.addmm_(left.T, right)

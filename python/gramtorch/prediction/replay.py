@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from gramkernels.memory import to_float64
 from gramtorch.models import structure
 from gramtorch.passes.collector import Receiver
 from gramtorch.prediction.training import Trainee
@@ -85,7 +86,7 @@ def _replay_products(trainee: Trainee, members: Sequence[int], lengths: list[flo
         signals = _Signals()
         if not math.isfinite(trainee.backward(members, signals)):
             return
-        products = [signals.of(pair) for pair in pairs]
+        products = [signals.of(pair, trainee.engine.route.loss.scale) for pair in pairs]
         parts = min(round(length), _MOST_PARTS) if all(products) else 1
         for part in range(parts):
             for (a, b, scale), (dy, x) in zip(pairs, products, strict=True) if part else ():
@@ -100,18 +101,24 @@ class _Signals(Receiver):
     def __init__(self) -> None:
         self._seen: dict[Tensor, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
+    def forget(self) -> None:
+        self._seen.clear()
+
     def add_factors(self, param: Tensor, left: Tensor, right: Tensor, bounds: list[int]) -> None:
         super().add_factors(param, left, right, bounds)
         self._seen[param].append((left, right))
 
-    def of(self, pair: structure.LoraPair) -> tuple[Tensor, ...]:
+    def of(self, pair: structure.LoraPair, loss_scale: float) -> tuple[Tensor, ...]:
         """dy and x, or nothing for a pair that no linear tap sees."""
         sides = (
             [dy for dy, _ in self._seen.pop(pair.b, [])],
             [x for _, x in self._seen.pop(pair.a, [])],
         )
         wide = torch.promote_types(pair.a.dtype, torch.float32)
-        return tuple(torch.cat(side).to(wide) for side in sides) if all(sides) else ()
+        if not all(sides):
+            return ()
+        dy, x = (torch.cat(side).to(wide) for side in sides)
+        return dy.div_(loss_scale), x
 
 
 class _Mean:
@@ -156,7 +163,9 @@ class _Stabilised:
         share = self._momentum.add(gradient, max(decay, (gain - 1) / (gain + 1)))
 
         pull, momentum = _IMPLICIT * (1 - 1 / length) * share, self._momentum.value
-        system = torch.eye(len(root)).to(root) + pull * length * coupling
+        system = (
+            torch.eye(len(root), dtype=root.dtype, device=root.device) + pull * length * coupling
+        )
         reach = root @ (self._weights - length * rates * momentum - self._point)
         momentum += pull * torch.linalg.solve_ex(system, reach).result @ root
         velocity = rates * momentum
@@ -172,9 +181,9 @@ class _Stabilised:
         if not self._secants:
             return gradient.new_zeros(0, len(gradient))
         moves, changes = (torch.stack(side) for side in zip(*self._secants, strict=True))
-        products = (changes @ moves.T).double().nan_to_num(0, 0, 0)
+        products = to_float64(changes @ moves.T).nan_to_num(0, 0, 0)
         values, vectors = torch.linalg.eigh((products + products.T) / 2)
         # A quadratic loss would make the products symmetric. What they lack is their error.
         doubt = (products - products.T).abs().max() / 2 + 1e-4 * values.abs().max()
         weights = torch.where(values > 0, (values + doubt).rsqrt(), 0)  # Only these can blow up.
-        return (vectors * weights).T.to(changes) @ changes
+        return (vectors * weights).T.to(changes.dtype).to(changes.device) @ changes

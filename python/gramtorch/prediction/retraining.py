@@ -49,6 +49,7 @@ def retrain(  # type: ignore[misc]
     loss_fn: LossFn | None = None,
     memory: int | str | None = None,
     truncate: bool = False,
+    precision: str | None = None,
     progress: Progress | None = None,
 ) -> Tensor | Runs:
     """Each document's loss after a fine-tune on each subset, minus its loss before: (K, N).
@@ -69,7 +70,10 @@ def retrain(  # type: ignore[misc]
     check_rate("noise", noise)
     check_rate("decay", decay)
     options = {"reduction": reduction, "loss_fn": loss_fn, "memory": memory, "truncate": truncate}
-    with open_trainee(model, docs, recipe, **options) as trainee, ExitStack() as stack:
+    with (
+        open_trainee(model, docs, recipe, precision=precision, **options) as trainee,
+        ExitStack() as stack,
+    ):
         engine = trainee.engine
         lists = as_lists(subsets, len(engine.docs))
         config: dict[str, Any] = {"optimizer": optimizer, "lr": float(lr), "steps": int(steps)}
@@ -110,7 +114,7 @@ def _train(trainee: Trainee, members: list[int], marks: list[int], config: Any) 
     trainee.move_to(start)
     optimizers = trainee.optimizers()
     seed = int(digest({}, [config["seed"], sorted(members)])[:15], 16)
-    generator = torch.Generator(start.device).manual_seed(seed)
+    generator = torch.Generator(start.device).manual_seed(seed) if config["noise"] else None
     losses = start.new_full((len(marks), len(trainee.engine.docs)), torch.nan)
     for step in range(recipe.steps + 1):
         if step in marks:
@@ -122,6 +126,7 @@ def _train(trainee: Trainee, members: list[int], marks: list[int], config: Any) 
         if config["noise"] or config["decay"]:
             weights = trainee.weights()
             weights += recipe.lr * config["decay"] * trainee.move(weights, start)
-            weights += torch.empty_like(start).normal_(generator=generator) * config["noise"]
+            if generator is not None:
+                weights += torch.empty_like(start).normal_(generator=generator) * config["noise"]
             trainee.move_to(weights)
     return losses

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gramkernels.memory import to_float64
 from gramtorch.data.documents import Docs
 from gramtorch.models import structure
 from gramtorch.optim.riemannion import Riemannion
@@ -89,17 +90,12 @@ class Trainee:
     def backward(self, members: Sequence[int], receiver: Receiver | None = None) -> float:
         """Set `.grad` to the gradient of the subset's mean loss, and return that loss."""
         torch.clear_autocast_cache()  # It holds copies of the weights before the last step.
-        for param in self.params:
-            param.grad = None
-        counts, total = Counter(members), 0.0
-        for repeats in set(counts.values()):
-            docs = [self.engine.docs[i] for i, count in counts.items() if count == repeats]
-            losses = self.engine.losses(docs, repeats / len(members), receiver)
-            total += repeats * float(losses.sum())
-        for param in self.params:
-            if param.grad is not None and param.grad.is_sparse:
-                param.grad = param.grad.to_dense()
-        return total / len(members)
+        counts, docs = Counter(members), self.engine.docs
+        groups = [
+            ([docs[i] for i, count in counts.items() if count == repeats], repeats / len(members))
+            for repeats in set(counts.values())
+        ]
+        return self.engine.backward(groups, receiver or Receiver())
 
     def gradient(self) -> Tensor:
         return self.flatten(torch.zeros_like(p) if p.grad is None else p.grad for p in self.params)
@@ -134,13 +130,13 @@ class Trainee:
             for a, b, _ in structure.lora_pairs(self.engine.model):
                 moves = _tangent(*(side[p].flatten(1) for side in (old, new) for p in (a, b)))
                 for param, part in zip((a, b), moves, strict=True):
-                    own[param].copy_(part.view(param.shape))
+                    own[param].copy_(part.view(param.shape).to(change.dtype))
         return change
 
 
 def _tangent(a: Tensor, b: Tensor, new_a: Tensor, new_b: Tensor) -> tuple[Tensor, Tensor]:
     """δa and δb for which δb a + b δa is the tangent part of new_b new_a - b a."""
-    a, b, new_a, new_b = (factor.double() for factor in (a, b, new_a, new_b))
+    a, b, new_a, new_b = (to_float64(factor) for factor in (a, b, new_a, new_b))
     turn = new_a @ torch.linalg.pinv(a)
     return torch.linalg.pinv(b, rtol=1e-6) @ new_b @ (new_a - turn @ a), new_b @ turn - b
 

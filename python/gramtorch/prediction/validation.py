@@ -14,7 +14,7 @@ from gramtorch.prediction.forecast import predict
 from gramtorch.prediction.runs import Runs
 from gramtorch.scores.lds import LDS, lds
 
-LAMBDAS = torch.logspace(-5, 5, 21, dtype=torch.float64)
+LAMBDAS = torch.logspace(-5, 5, 21, dtype=torch.float64, device="cpu")
 FIXED = "ridge, λ₀ = 40"
 
 

@@ -67,9 +67,9 @@ def lds(
 
     scored = len(truth) - (len(truth) // 2 if protocol == "within" else 0)
     draws = torch.randint(
-        scored, (resamples + 1, scored), generator=torch.Generator().manual_seed(seed)
+        scored, (resamples + 1, scored), generator=torch.Generator().manual_seed(seed), device="cpu"
     )
-    draws[0] = torch.arange(scored)
+    draws[0] = torch.arange(scored, device="cpu")
     scores = score(_table("predicted", predicted, truth.shape), truth, mask, draws)
     if baseline is not None:
         scores = scores - score(_table("baseline", baseline, truth.shape), truth, mask, draws)

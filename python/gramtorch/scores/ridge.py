@@ -19,7 +19,7 @@ class RidgePath(nn.Module):
     def __init__(self, lambda0: Lambdas = 40.0) -> None:
         super().__init__()
         # Not a buffer, which `.half()` on a parent module would round or overflow.
-        self.lambda0 = torch.as_tensor(lambda0, dtype=torch.float64)
+        self.lambda0 = torch.as_tensor(lambda0, dtype=torch.float64, device="cpu")
         check_non_negative("lambda0", self.lambda0)
 
     def forward(self, gram: Tensor, subsets: Subsets) -> Tensor:

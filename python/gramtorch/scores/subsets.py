@@ -19,7 +19,7 @@ def as_lists(subsets: Subsets, count: int) -> list[list[int]]:
 def outside(subsets: Subsets, count: int) -> Tensor:
     """(K, count): where a document is not in the subset."""
     lists = as_lists(subsets, count)
-    mask = torch.ones(len(lists), count, dtype=torch.bool)
+    mask = torch.ones(len(lists), count, dtype=torch.bool, device="cpu")
     for row, members in zip(mask, lists, strict=True):
         row[members] = False
     return mask
@@ -31,5 +31,6 @@ def sample(count: int, runs: int, size: int, seed: int = 0) -> list[list[int]]:
         raise ValueError(f"expected enough documents for {runs} subsets of {size}, got {count}")
     generator, found = torch.Generator().manual_seed(seed), dict[tuple[int, ...], None]()
     while len(found) < runs:
-        found[tuple(sorted(torch.randperm(count, generator=generator)[:size].tolist()))] = None
+        order = torch.randperm(count, generator=generator, device="cpu")
+        found[tuple(sorted(order[:size].tolist()))] = None
     return list(map(list, found))

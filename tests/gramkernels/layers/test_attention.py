@@ -2,35 +2,68 @@ import itertools
 
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
-from gramkernels.layers.attention import causal_attention
-from tests.support.layers import error
+from gramkernels.layers.attention import Packing, causal_attention, has_kernel
+from tests.support.layers import TOLERANCE, assert_same_gradients
+
+BOUNDS = [0, 1, 1, 34, 50, 211]
 
 
-@pytest.mark.parametrize(("heads", "key_heads", "size"), [(1, 1, 1), (6, 2, 64), (3, 3, 21)])
+def plain(q, k, v, scale, window=None, cap=None):
+    """One dense mask over the whole row."""
+    owners = torch.tensor(
+        [i for i, (a, b) in enumerate(itertools.pairwise(BOUNDS)) for _ in range(a, b)]
+    )
+    gaps = torch.arange(len(q))[:, None] - torch.arange(len(q))
+    seen = (owners[:, None] == owners) & (gaps >= 0) & (gaps < (window or len(q)))
+    k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1).transpose(0, 1) for t in (k, v))
+    scores = scale * q.transpose(0, 1) @ k.mT
+    scores = cap * (scores / cap).tanh() if cap else scores
+    return (scores.where(seen, -torch.inf).softmax(2) @ v).transpose(0, 1)
+
+
+def check(device, dtype, heads, key_heads, size, scale, **limits):
+    inputs = [torch.randn(211, n, size).to(device, dtype) for n in (heads, key_heads, key_heads)]
+    packing = Packing(torch.tensor(BOUNDS), 211)
+    assert_same_gradients(
+        lambda *qkv: causal_attention(*qkv, packing, scale, **limits),
+        lambda *qkv: plain(*qkv, scale, **limits),
+        inputs,
+        TOLERANCE[dtype],
+    )
+    return has_kernel(*inputs[:2], **limits)
+
+
+@pytest.mark.parametrize(("heads", "key_heads", "size"), [(1, 1, 1), (4, 2, 64), (2, 2, 21)])
 @pytest.mark.parametrize("scale", [0.1, 5.0])
-def test_matches_float64(isa, heads, key_heads, size, scale):
-    bounds = [0, 1, 1, 34, 50, 211]
-    inputs = [torch.randn(211, n, size, requires_grad=True) for n in (heads, key_heads, key_heads)]
-    exact = [t.detach().double().transpose(0, 1).requires_grad_() for t in inputs]
-    settings = {"is_causal": True, "scale": scale, "enable_gqa": True}
-    parts = [
-        scaled_dot_product_attention(*(t[:, start:end] for t in exact), **settings)
-        for start, end in itertools.pairwise(bounds)
-    ]
-    actual = causal_attention(*inputs, torch.tensor(bounds), scale)
-    expected, grad = torch.cat(parts, 1).transpose(0, 1), torch.randn_like(actual)
-    actual.backward(grad)
-    expected.backward(grad.double())
-    assert error(actual, expected) < 1e-5
-    for ours, theirs in zip(inputs, exact, strict=True):
-        assert error(ours.grad, theirs.grad.transpose(0, 1)) < 1e-5
+def test_matches_float64(device, heads, key_heads, size, scale):
+    check(device, torch.float32, heads, key_heads, size, scale)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "limits"),
+    [
+        (torch.float32, 128, {"window": 40}),
+        (torch.float32, 256, {"cap": 2.0}),
+        (torch.bfloat16, 64, {"window": 70, "cap": 30.0}),
+        (torch.bfloat16, 128, {}),
+        (torch.bfloat16, 256, {"window": 2}),
+        (torch.float16, 80, {"window": 300}),
+    ],
+)
+def test_windows_caps_and_types(triton_device, dtype, size, limits):
+    assert check(triton_device, dtype, 2, 1, size, size**-0.5, **limits)
+
+
+def test_a_cpu_takes_plain_torch_for_a_window(isa):
+    assert not check(isa, torch.float32, 2, 1, 8, 0.3, window=9, cap=2.0)
 
 
 def test_bad_input():
-    q = torch.ones(4, 3, 2)
+    q, packing = torch.ones(4, 3, 2), Packing(torch.tensor([0, 4]), 4)
     with pytest.raises(ValueError, match="a multiple of k's heads"):
-        causal_attention(q, q[:, :2], q[:, :2], torch.tensor([0, 4]), 1.0)
+        causal_attention(q, q[:, :2], q[:, :2], packing, 1.0)
+    with pytest.raises(ValueError, match=r"q: expected shape \(4, "):
+        causal_attention(q[:3], q[:3], q[:3], packing, 1.0)
     with pytest.raises(ValueError, match="last entry of 4"):
-        causal_attention(q, q, q, torch.tensor([0, 5]), 1.0)
+        Packing(torch.tensor([0, 5]), 4)

@@ -13,4 +13,5 @@ def force(monkeypatch):
 
     monkeypatch.setattr(tiling, "BAND_DOCS", 4)
     monkeypatch.setattr(tiling, "_PANEL_BYTES", 20_000)
+    monkeypatch.setattr(tiling, "_GPU_PANEL_BYTES", 20_000)
     return choose

@@ -78,7 +78,7 @@ def test_one_pass_a_document_through_the_kernels():
     with Record():
         gramtorch.gram(lora_model(), DOCS, QUERIES, precond="adam", progress=done.append)
     assert sum(done) == len(DOCS) + len(QUERIES)
-    assert {"gramkernels::linear_features_into", "gramkernels::gram"} <= ops
+    assert {"gramkernels::grouped_features_into", "gramkernels::gram"} <= ops
 
 
 def test_a_budget_that_cannot_work_is_refused():

@@ -29,7 +29,7 @@ def check(model, routes, route="packed", docs=DOCS):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_lora(name, routes):
     check(lora_model(name), routes, ARCHITECTURES[name][0])
-    assert (routes[0].head is None) == (name in ("gemma2", "cohere", "granite"))
+    assert routes[0].head is not None
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gramtorch
-from gramtorch.passes import matmul
+from gramkernels.layers import matmul
 from tests.support.layers import error
 from tests.support.models import documents, loop_gram, lora_model
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 PROGRAM = """
 import psutil, torch
 from gramkernels.memory import release
-from gramtorch.passes import matmul
+from gramkernels.layers import matmul
 matmul.ONEDNN, linear = True, matmul.linear
 x, weight = torch.randn(700, 256), torch.randn(256, 256)
 linear(x, weight)

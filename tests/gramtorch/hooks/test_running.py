@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from gramkernels.ops.running import RunningGram
+from gramtorch.hooks.running import RunningGram
 from tests.support.layers import error
 
 BOUNDS = [0, 5, 5, 12, 31]
@@ -13,7 +13,8 @@ SIZES = (3, 40), (40, 3), (7, 7), (1, 19), (33, 34), (0, 4)
 @pytest.mark.parametrize("entries", [1, 700, 10**4])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_it_sums_layers_of_any_shape(device, monkeypatch, entries, weighted):
-    monkeypatch.setattr("gramkernels.ops.running._PANEL_ENTRIES", entries)
+    monkeypatch.setattr("gramtorch.hooks.running._CPU_ENTRIES", entries)
+    monkeypatch.setattr("gramtorch.hooks.running._GPU_ENTRIES", entries)
     running, expected = RunningGram(torch.empty(0, device=device)), 0
     assert running.total() is None
     for i, (m, n) in enumerate(SIZES):
@@ -32,5 +33,6 @@ def test_it_sums_layers_of_any_shape(device, monkeypatch, entries, weighted):
 
 def test_a_negative_diagonal_is_refused():
     x = torch.ones(2, 3)
+    (running := RunningGram(x)).add_layer(x, x, [0, 2], -torch.ones(3, 3))
     with pytest.raises(ValueError, match="precond"):
-        RunningGram(x).add_layer(x, x, [0, 2], -torch.ones(3, 3))
+        running.total()

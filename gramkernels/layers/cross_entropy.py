@@ -1,0 +1,143 @@
+"""The cross-entropy of a frozen linear head, with no logits kept for the backward pass.
+
+logits = cap · tanh(scale · (hidden Wᵀ + bias) / cap), or the scaled product alone with no cap.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from gramkernels.backends.interface import LayerKernels
+from gramkernels.backends.selection import layer_kernels_for
+from gramkernels.backends.trials import passes, samples
+from gramkernels.layers.matmul import Weight, linear
+
+# Logits that plain torch forms at once: a slice for each core's L2 cache on a CPU.
+_CPU_LOGITS, _GPU_LOGITS = 1 << 20, 1 << 25
+
+#: On a GPU the logits exist for one of this many parts of the rows at a time.
+ROW_PARTS = 4
+
+
+class Squash(NamedTuple):
+    """What a model does to its logits after the head."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+
+
+def cross_entropy(
+    hidden: Tensor, weight: Weight, bias: Tensor | None, targets: Tensor, squash: Squash
+) -> Tensor:
+    """Each row's loss, in float32 or wider. Its gradient reaches `hidden` alone.
+
+    The target is left out of the softmax's sum, so no digits cancel when its probability is near 1.
+
+    Args:
+        hidden: (rows, width), of the type that the head multiplies in.
+        weight: (vocabulary, width).
+        targets: (rows,) int64, within the vocabulary.
+    """
+    return _CrossEntropy.apply(hidden, weight, bias, targets, squash)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Weight, bias: Any, targets: Tensor, squash: Squash
+    ) -> Tensor:
+        kernels, way = layer_kernels_for(hidden), _by_columns
+        if kernels:
+            key = hidden.device, hidden.dtype, len(weight.matrix), squash.cap is not None
+            if passes("The fused cross-entropy", key, partial(_try, kernels, *key)):
+                way = partial(_by_rows, kernels)
+        losses, gradient = way(hidden, weight, bias, targets, squash, ctx.needs_input_grad[0])
+        ctx.save_for_backward(gradient)
+        return losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * grad[:, None], None, None, None, None
+
+
+def _by_rows(
+    kernels: LayerKernels,
+    hidden: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    targets: Tensor,
+    squash: Squash,
+    backward: bool,
+) -> tuple[Tensor, Tensor]:
+    """The losses and their gradients, from whole rows of logits that one kernel rewrites."""
+    step = -(-len(hidden) // (128 * ROW_PARTS)) * 128
+    gradient, losses = hidden.new_empty(hidden.shape, dtype=torch.float32), []
+    for rows, own, out in zip(*(t.split(step) for t in (hidden, targets, gradient)), strict=True):
+        logits = linear(rows, weight, bias)
+        part, factors = kernels.cross_entropy(logits, own, *squash, backward=backward)
+        losses.append(part)
+        if backward:
+            torch.mul(linear(logits, weight.transposed()), factors[:, None], out=out)
+        del logits
+    return torch.cat(losses), gradient
+
+
+def _by_columns(
+    hidden: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    targets: Tensor,
+    squash: Squash,
+    backward: bool,
+) -> tuple[Tensor, Tensor]:
+    """The losses and their gradients, from one pass over slices of W with a running softmax."""
+    matrix, wide = weight.matrix, torch.promote_types(hidden.dtype, torch.float32)
+    chosen = matrix[targets].to(wide)
+    target_logits = (hidden * chosen).sum(1, keepdim=True)
+    target_logits = squash(target_logits if bias is None else target_logits + bias[targets, None])
+
+    def times_slope(values: Tensor, logits: Tensor) -> Tensor:
+        return values if squash.cap is None else values * (1 - (logits / squash.cap).square())
+
+    top, others, pull = target_logits, torch.zeros_like(target_logits), torch.zeros_like(chosen)
+    budget = _CPU_LOGITS if hidden.is_cpu else _GPU_LOGITS
+    step = max(budget // len(hidden) // 256, 4) * 256
+    for start in range(0, len(matrix), step):
+        part = matrix[start : start + step].to(hidden.dtype)
+        logits = linear(hidden, part, None if bias is None else bias[start : start + step])
+        logits = squash(logits.to(wide))
+        shares = logits if squash.cap is None else logits.clone()
+        places = targets[:, None] - start
+        inside = places.clamp(0, len(part) - 1)
+        shares.scatter_add_(1, inside, torch.where(places == inside, -torch.inf, 0).to(wide))
+        top, before = torch.maximum(top, shares.amax(1, keepdim=True)), top
+        shrink = (before - top).exp()
+        shares.sub_(top).exp_()
+        others = others * shrink + shares.sum(1, keepdim=True)
+        if backward:
+            pull.mul_(shrink).add_(linear(times_slope(shares, logits).to(hidden.dtype), part.T))
+
+    total = others + (target_logits - top).exp()
+    gradient = (pull - times_slope(others, target_logits) * chosen) * (squash.scale / total)
+    return (total.log() + top - target_logits)[:, 0], gradient
+
+
+def _try(
+    kernels: LayerKernels, device: torch.device, dtype: torch.dtype, width: int, capped: bool
+) -> list[tuple[Tensor, Tensor]]:
+    (logits,), squash = samples(device, dtype, (3, width)), Squash(2.0, 5.0 if capped else None)
+    targets = torch.arange(3, device=device) * (width - 1) // 2
+    exact = logits.to(torch.float32, copy=True).requires_grad_()
+    expected = functional.cross_entropy(squash(exact), targets, reduction="none")
+    (gradient,) = torch.autograd.grad(expected.sum(), exact)
+    losses, factors = kernels.cross_entropy(logits, targets, *squash, backward=True)
+    return [(losses, expected), (logits, gradient / factors[:, None])]

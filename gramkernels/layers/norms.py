@@ -1,0 +1,77 @@
+"""The RMS norm with a frozen weight: y = (offset + weight) * x / sqrt(mean(x²) + eps)."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from gramkernels.backends.interface import LayerKernels
+from gramkernels.backends.selection import layer_kernels_for
+from gramkernels.backends.trials import passes, samples, with_gradients
+
+_WIDEST = 32768  # A row must fit one program's registers.
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+    """Normalise over the last dimension, in float32, and return x's type.
+
+    Args:
+        x: (..., width).
+        weight: (width,). The fused kernel serves only a weight that needs no gradient.
+        offset: 0 for Llama's norm, and 1 for Gemma's.
+    """
+    kernels = layer_kernels_for(x)
+    fits = weight.shape == x.shape[-1:] and weight.device == x.device and len(weight) <= _WIDEST
+    if kernels and fits and x.numel() and not weight.requires_grad:
+        key = x.device, x.dtype, weight.dtype, len(weight)
+        if passes("The fused norm", key, partial(_try, kernels, *key)):
+            return _Norm.apply(x, weight.contiguous(), eps, offset, kernels)
+    return reference(x, weight, eps, offset)
+
+
+def reference(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return (normed * (offset + weight.to(wide.dtype))).to(x.dtype)
+
+
+class _Norm(torch.autograd.Function):
+    """Rows are taken in the order in which they lie, so transposed heads need no copy."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float, kernels: LayerKernels
+    ) -> Tensor:
+        out = torch.empty_like(x)
+        if out.stride() != x.stride() or x.stride(-1) != 1:
+            x = x.contiguous()
+            out = torch.empty_like(x)
+        kernels.rms_norm(x, weight, eps, offset, None, out)
+        ctx.save_for_backward(x, weight)
+        ctx.settings = kernels, eps, offset
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (kernels, eps, offset) = ctx.saved_tensors, ctx.settings
+        strides = zip(x.shape, x.stride(), grad.stride(), strict=True)
+        if any(size > 1 and ours != theirs for size, ours, theirs in strides):
+            grad = torch.empty_like(x).copy_(grad)
+        out = torch.empty_like(x)
+        kernels.rms_norm(x, weight, eps, offset, grad, out)
+        return out, None, None, None, None
+
+
+def _try(
+    kernels: LayerKernels, device: torch.device, dtype: torch.dtype, stored: torch.dtype, width: int
+) -> list[tuple[Tensor, Tensor]]:
+    x, weight = samples(device, dtype, (5, width), (width,))
+    weight = weight.to(stored)
+    return with_gradients(
+        lambda x: _Norm.apply(x, weight, 0.1, 1.0, kernels),
+        lambda x: reference(x, weight, 0.1, 1.0),
+        [x],
+    )

@@ -1,0 +1,37 @@
+"""The action of a `Root`'s matrices, on gradients or on the signals that they are made of."""
+
+import torch
+from torch import Tensor
+
+from gramkernels.layers.matmul import linear
+from gramkernels.precond import Root
+
+
+def transform(root: Root, gradients: Tensor) -> Tensor:
+    """T of gradients (documents, rows, cols)."""
+    return _times(_on_left(root, gradients.mT).mT, root.right)
+
+
+def fold(root: Root, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    """The signals whose gradients dyᵀ x are T of these signals' gradients."""
+    return _times(x, root.right), _on_left(root, dy)
+
+
+def _on_left(root: Root, columns: Tensor) -> Tensor:
+    if root.without is not None:
+        columns = columns - _times(_times(columns, root.without), root.without.T)
+    return _times(columns, root.left)
+
+
+def _times(tensor: Tensor, matrix: Tensor | None) -> Tensor:
+    """tensor @ matrix in float32 or wider, with no copy of a transposed tensor."""
+    if matrix is None:
+        return tensor
+    dtype = torch.promote_types(torch.promote_types(tensor.dtype, matrix.dtype), torch.float32)
+    tensor, matrix = tensor.to(dtype), matrix.to(dtype)
+    with torch.autocast(tensor.device.type, enabled=False):
+        if tensor.ndim == 3 and tensor.stride(2) != 1:
+            return (matrix.T @ tensor.mT).mT
+        if tensor.requires_grad or matrix.requires_grad or torch.compiler.is_compiling():
+            return tensor @ matrix
+        return linear(tensor.flatten(0, -2), matrix.T).unflatten(0, tensor.shape[:-1])

@@ -1,0 +1,107 @@
+"""Runs a model that is stored in 16 bits as its float32 copy would run, with no such copy made."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from gramtorch.models import structure
+from gramtorch.models.patching import replaced
+
+_aten = torch.ops.aten
+_LOOKUPS = _aten.embedding.default, _aten.index.Tensor, _aten.index_select.default
+
+
+class Widened(Tensor):
+    """A frozen 16-bit weight that passes for float32. Each op converts it, and keeps no copy."""
+
+    stored: Tensor
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, stored: Tensor) -> "Widened":
+        self = Tensor._make_wrapper_subclass(
+            cls,
+            stored.shape,
+            stored.stride(),
+            stored.storage_offset(),
+            dtype=torch.float32,
+            device=stored.device,
+        )
+        self.stored = stored
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], Widened):
+            if op._schema.is_mutable:
+                raise RuntimeError(
+                    f"precision: the model changes a frozen weight in place, in {op}"
+                )
+            if op.is_view and op is not _aten.view.dtype:
+                return pytree.tree_map_only(
+                    Tensor, Widened, op(args[0].stored, *args[1:], **kwargs)
+                )
+            if op in _LOOKUPS:
+                return op(args[0].stored, *args[1:], **kwargs).float()
+        args, kwargs = pytree.tree_map_only(Widened, lambda w: w.stored.float(), (args, kwargs))
+        return op(*args, **kwargs)
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """The tensor as it lies in memory."""
+    return tensor.stored if isinstance(tensor, Widened) else tensor
+
+
+@contextmanager
+def at_precision(model: nn.Module, precision: str | None) -> Iterator[None]:
+    """With "float32", the model computes as `model.float()` would, with no autocast or TF32.
+
+    Frozen matrices stay in 16 bits. Trainable parameters, vectors and buffers get float32 copies.
+    """
+    if precision not in (None, "float32"):
+        raise ValueError(f"precision: expected 'float32' or None, got {precision!r}")
+    with ExitStack() as stack:
+        if precision:
+            with torch.inference_mode(False):
+                stack.enter_context(replaced(_widenings(model)))
+            for device in {param.device.type for param in model.parameters()}:
+                stack.enter_context(torch.autocast(device, enabled=False))
+            matmul, convolution = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+            for settings in matmul, convolution:
+                stack.callback(setattr, settings, "fp32_precision", settings.fp32_precision)
+                settings.fp32_precision = "ieee"
+        yield
+
+
+def _widenings(model: nn.Module) -> list[tuple[Any, str, Any]]:
+    for name, param in model.named_parameters():
+        if type(param) is not nn.Parameter or not param.is_floating_point() or param.itemsize < 2:
+            raise ValueError(
+                f"precision: expected plain 16-bit or float32 weights, got {name}, which is "
+                "quantised or sharded. Leave `precision` out for such a model."
+            )
+    changes: list[tuple[Any, str, Any]] = []
+    copies: dict[Tensor, Tensor] = {}  # Tied weights stay tied.
+    for module in model.modules():
+        for slots in module._parameters, module._buffers:
+            for name, tensor in slots.items():
+                if tensor is not None and tensor.dtype in (torch.bfloat16, torch.float16):
+                    if tensor not in copies:
+                        copies[tensor] = _widened(tensor)
+                    changes.append((slots, name, copies[tensor]))
+    config = structure.text_config(model)
+    if config is not None and "flash" in config._attn_implementation:  # It has no float32.
+        changes.append((vars(config), "_attn_implementation_internal", "eager"))
+    return changes
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, nn.Parameter):
+        return tensor.float()
+    if tensor.requires_grad or tensor.ndim < 2:
+        return nn.Parameter(tensor.detach().float(), tensor.requires_grad)
+    return Widened(tensor.detach())

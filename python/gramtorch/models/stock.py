@@ -1,0 +1,115 @@
+"""Recognises the layers that transformers repeats, under other names, in most decoder families."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from gramkernels.layers import gates, rotary
+
+
+class Norm(NamedTuple):
+    eps: float
+    offset: float  # added to the weight
+    promotes: bool  # whether the result takes the wider of the input's and the weight's types
+
+
+def norm_of(module: Any) -> Norm | None:
+    """The settings of an RMS norm over the last dimension."""
+    kind: Any = type(module)
+    if _is_like(kind, "llama", "LlamaRMSNorm"):
+        return Norm(module.variance_epsilon, 0.0, True)
+    if _is_like(kind, "olmo2", "Olmo2RMSNorm"):
+        return Norm(module.variance_epsilon, 0.0, False)
+    if _is_like(kind, "gemma", "GemmaRMSNorm") and _is_like(kind, "gemma", "GemmaRMSNorm", "_norm"):
+        return Norm(module.eps, 1.0, False)
+    return None
+
+
+def gate_of(module: Any) -> tuple[str, bool] | None:
+    """A gated MLP's activation, and whether one layer makes both the gates and the ups."""
+    kind: Any = type(module)
+    if _is_like(kind, "llama", "LlamaMLP"):
+        function, joined = module.act_fn, False
+    elif _is_like(kind, "phi3", "Phi3MLP"):
+        function, joined = module.activation_fn, True
+    else:
+        return None
+    home = type(function).__module__
+    if not home.startswith(("transformers.activations", "torch.nn.")) or function.state_dict():
+        return None
+    if function._forward_hooks or function._forward_pre_hooks:
+        return None
+    points = torch.linspace(-5, 5, 41, dtype=torch.float64, device="cpu") ** 3
+    found = function(points.clone())
+    for name, known in gates.ACTIVATIONS.items():
+        if torch.allclose(found, known(points), rtol=1e-8, atol=1e-8):
+            return name, joined
+    return None
+
+
+@functools.cache
+def rotary_of(kind: type[nn.Module]) -> Callable[..., Any] | None:
+    """The `apply_rotary_pos_emb` that a class's forward calls, if it rotates as Llama's does."""
+    forward = inspect.unwrap(kind.forward)
+    if not _is_transformers(forward) or "apply_rotary_pos_emb" not in forward.__code__.co_names:
+        return None
+    function = forward.__globals__.get("apply_rotary_pos_emb")
+    generator = torch.Generator().manual_seed(0)
+    q, k, cos, sin = torch.randn(4, 5, 3, 8, generator=generator, device="cpu")
+    cos, sin = cos[:, 0], sin[:, 0]
+    try:
+        found = function(q.transpose(0, 1)[None], k.transpose(0, 1)[None], cos[None], sin[None])
+        pairs = zip(found, (q, k), strict=True)
+        same = all(
+            torch.allclose(own[0].transpose(0, 1), rotary.reference(x, cos, sin), atol=1e-5)
+            for own, x in pairs
+        )
+    except (TypeError, ValueError, RuntimeError, IndexError):  # It has another signature.
+        return None
+    return function if same else None
+
+
+def is_plain_eager(function: Any) -> bool:
+    """Whether an eager attention function is Llama's, or Gemma 2's, which adds a cap."""
+    names = "llama", "gemma2"
+    return any(_same_code(function, _source(name).eager_attention_forward) for name in names)
+
+
+def same_closure(first: Any, second: Any) -> bool:
+    """Whether two functions have one body and equal captured values, which may be functions."""
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(same_closure, first, second))
+    if not (isinstance(first, FunctionType) and isinstance(second, FunctionType)):
+        return type(first) is type(second) is int and first == second
+    cells = (tuple(c.cell_contents for c in f.__closure__ or ()) for f in (first, second))
+    return first.__code__ is second.__code__ and same_closure(*cells)
+
+
+def _is_transformers(function: Any) -> bool:
+    return isinstance(function, FunctionType) and function.__module__.startswith("transformers.")
+
+
+@functools.cache
+def _is_like(kind: type, family: str, name: str, method: str = "forward") -> bool:
+    own = getattr(kind, method, None)
+    suits = name.endswith("MLP") == ("MLP" in kind.__name__)  # This spares imports.
+    if not (suits and _is_transformers(own) and kind.__name__.endswith(("Norm", "MLP"))):
+        return False
+    return _same_code(own, getattr(getattr(_source(family), name), method))
+
+
+def _source(family: str) -> Any:
+    return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+
+
+def _same_code(first: Any, second: Any) -> bool:
+    ours, theirs = first.__code__, second.__code__
+    fields = "co_code", "co_names", "co_consts"
+    same = all(getattr(ours, field) == getattr(theirs, field) for field in fields)
+    return same and not hasattr(first, "__wrapped__")

@@ -1,0 +1,72 @@
+"""How much memory a pass through the model takes for each token."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from gramkernels.layers import cross_entropy, matmul
+from gramtorch.models import structure
+
+# A backward pass and the allocator add to the tensors that are saved. Fused layers add less.
+_PEAK_OVER_SAVED, _LEAN_PEAK_OVER_SAVED = 1.4, 1.2
+
+
+class Footprint(NamedTuple):
+    """In bytes for each token, but for `fixed`."""
+
+    layers: int  # what the layers keep for the backward pass, and its temporaries
+    head: int  # the fused head's logits
+    blocks: int  # how many blocks could be recomputed
+    block_input: int
+    fixed: int  # the split terms of the largest weight
+
+    @property
+    def per_token(self) -> int:
+        return self.layers + self.head
+
+    @property
+    def recomputed(self) -> int:
+        """With each block's input kept, and the activations of two blocks live."""
+        if not self.blocks:
+            return self.per_token
+        kept = self.blocks * self.block_input + 2 * self.layers // self.blocks
+        return min(kept, self.layers) + self.head
+
+    def measured(self, saved: int, *, lean: bool) -> "Footprint":
+        """Corrected by the bytes that a real pass `saved` for each token."""
+        peak = saved * (_LEAN_PEAK_OVER_SAVED if lean else _PEAK_OVER_SAVED)
+        if lean:  # The backward pass of one block, which matters in a shallow model.
+            peak += saved / max(self.blocks, 1)
+        return self._replace(layers=max(self.layers // 2, int(peak)))
+
+
+def estimate(model: nn.Module, *, keeps_logits: bool) -> Footprint:
+    """From the model's sizes alone: about the inputs and outputs of all linear layers."""
+    vocabulary = structure.limits(model).vocabulary or 0
+    linears: list[Any] = [
+        m for m in model.modules() if structure.is_linear(m) and "weight" in m._parameters
+    ]
+    shapes = list(map(_shape, linears))
+    weights = [m.weight for m in linears]
+    size = max([2, *(w.itemsize for w in weights if not w.requires_grad)])
+    size = size if any(not w.requires_grad for w in weights) else 4
+    widths = sum(sum(shape) for shape in shapes if vocabulary not in shape and min(shape) > 0)
+    layers = max(widths * size + 16 * vocabulary * keeps_logits, 1)
+
+    like = next(iter(structure.trainable(model).values()))
+    float32 = any(matmul.compute_dtype(w) == torch.float32 for w in weights if not w.requires_grad)
+    splits = float32 and matmul.splits(like)
+    logits = 0 if keeps_logits or like.is_cpu else vocabulary * (10 if splits else size)
+    fixed = 6 * max((rows * cols for rows, cols in shapes), default=0) if splits else 0
+    hidden = getattr(structure.text_config(model), "hidden_size", None)
+    block_input = 4 * (hidden or max(map(min, shapes), default=0))
+    blocks = len(structure.blocks(model))
+    return Footprint(layers, logits // cross_entropy.ROW_PARTS, blocks, block_input, fixed)
+
+
+def _shape(layer: Any) -> tuple[int, int]:
+    """A quantised layer's weight is packed, so its own shape says nothing."""
+    if isinstance(layer, nn.Linear):
+        return layer.out_features, layer.in_features
+    return layer.weight.shape
