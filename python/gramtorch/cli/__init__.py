@@ -55,6 +55,7 @@ def gram(
     rank: o.Rank = 16,
     seed: o.Seed = 0,
     dtype: o.Dtype = "float32",
+    precision: o.Precision = None,
     device: o.Device = None,
     memory: o.Memory = None,
     store: o.Store = None,
@@ -81,6 +82,7 @@ def gram(
 
         recorded: dict[str, Any] = {"precond": precond, "reduction": reduction, "cosine": cosine}
         recorded |= {"truncate": truncate, "storage": storage, "project": project, "seed": seed}
+        recorded["precision"] = precision
         choice = models.Choice(model, rank, seed, dtype, device)
         compute.run(
             choice, sources, out, recorded, top, memory=memory, store=store, timeout=timeout
@@ -125,6 +127,7 @@ def predict(
     rank: o.Rank = 16,
     seed: o.Seed = 0,
     dtype: o.Dtype = "float32",
+    precision: o.Precision = None,
     device: o.Device = None,
     memory: o.Memory = None,
     overwrite: o.Overwrite = False,
@@ -135,7 +138,12 @@ def predict(
         from gramtorch.cli import forecast, models
 
         run: dict[str, Any] = {"optimizer": optimizer, "lr": lr, "steps": steps, "budget": budget}
-        run |= {"reduction": reduction, "truncate": truncate, "memory": memory}
+        run |= {
+            "reduction": reduction,
+            "truncate": truncate,
+            "memory": memory,
+            "precision": precision,
+        }
         choice = models.Choice(model, rank, seed, dtype, device)
         forecast.predict(choice, docs, (subset, ids), top, out, run)
 
@@ -163,6 +171,7 @@ def validate(
     rank: o.Rank = 16,
     seed: o.Seed = 0,
     dtype: o.Dtype = "float32",
+    precision: o.Precision = None,
     device: o.Device = None,
     memory: o.Memory = None,
 ) -> None:
@@ -172,7 +181,12 @@ def validate(
         from gramtorch.cli import forecast, models
 
         run = {"optimizer": optimizer, "lr": lr, "steps": steps, "store": store}
-        shared = {"reduction": reduction, "truncate": truncate, "memory": memory}
+        shared = {
+            "reduction": reduction,
+            "truncate": truncate,
+            "memory": memory,
+            "precision": precision,
+        }
         trial = forecast.Trial(runs, size, budget, protocol)
         choice = models.Choice(model, rank, seed, dtype, device)
         forecast.validate(choice, docs, folder, trial, run, shared)

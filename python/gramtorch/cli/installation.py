@@ -39,7 +39,7 @@ def _triton() -> str:
 
 
 def _probe(device: str) -> str:
-    f = torch.randn(24, 3000, generator=torch.Generator().manual_seed(0)).double()
+    f = torch.randn(24, 3000, generator=torch.Generator().manual_seed(0), device="cpu").double()
     error = (gramkernels.gram(f.to(device, torch.float32)).cpu() - f @ f.T).norm() / (
         f @ f.T
     ).norm()

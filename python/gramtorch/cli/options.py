@@ -15,7 +15,10 @@ Reduction = Annotated[Literal["mean", "sum"], Option(help="Over the tokens.")]
 Truncate = Annotated[bool, Option("--truncate", help="Cut documents to the model's context.")]
 Rank = Annotated[int, Option(min=1, help="The rank of a fresh adapter.")]
 Seed = Annotated[int, Option(help="Of a fresh adapter, and of all else that is random.")]
-Dtype = Annotated[Literal["float32", "bfloat16"], Option(help="Of the base model.")]
+Dtype = Annotated[Literal["float32", "bfloat16", "float16"], Option(help="Of the base model.")]
+Precision = Annotated[
+    Literal["float32"] | None, Option(help="Compute in float32, while 16-bit weights stay 16-bit.")
+]
 Device = Annotated[str | None, Option(show_default="a GPU if there is one")]
 Memory = Annotated[
     str | None, Option(help="A budget such as 4GiB.", show_default="70% of what is free")

@@ -72,6 +72,7 @@ def test_kronfluence():
     both("kronfluence", biased, strategy="ekfac")
 
 
+@pytest.mark.cpu_default
 def test_fast_frozen_layers_keep_the_gradients():
     model = lora_model()
     with adapters.fast_frozen_layers(model):

@@ -87,6 +87,7 @@ def test_a_model_with_no_chat_template_is_refused(tokenizer):
             function(chat_model(tokenizer), tokenizer)
 
 
+@pytest.mark.cpu_default
 def test_trainer_stops_at_the_best_checkpoint(tokenizer, tmp_path):
     model = with_lora(chat_model(tokenizer))
     callback = anchoring.RetentionCallback(model, tokenizer, QUESTIONS, PAIRS)
@@ -110,7 +111,6 @@ def test_trainer_stops_at_the_best_checkpoint(tokenizer, tmp_path):
         save_steps=1,
         load_best_model_at_end=True,
         metric_for_best_model="score",
-        use_cpu=True,
     )
     collator = transformers.DataCollatorForSeq2Seq(tokenizer)
     callbacks = [callback, transformers.EarlyStoppingCallback(2)]

@@ -12,7 +12,7 @@ from torch import distributed, nn
 from gramtorch import EffectiveRidge
 
 SCALES = torch.logspace(-0.25, 0.25, 8)
-TRUTH = torch.randn(3, 8, generator=torch.Generator().manual_seed(1)) / 2
+TRUTH = torch.randn(3, 8, generator=torch.Generator(torch.get_default_device()).manual_seed(1)) / 2
 SAMPLE = Path(__file__).parents[2] / "samples" / "effective-ridge-v1.safetensors"
 
 

@@ -6,6 +6,7 @@ import transformers
 
 import gramtorch
 from bench.models import collate, losses
+from tests.support.backends import GPU
 from tests.support.layers import error
 from tests.support.models import base_model, documents, loop_gram, lora_model
 
@@ -70,7 +71,7 @@ def test_packed_rows_in_place_changes_and_a_reused_layer():
 def test_autocast():
     model = lora_model()
     with gramtorch.capture(model) as batch:
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(GPU, torch.bfloat16):
             loss = losses(model, BATCH).sum()
         loss.backward()
     assert error(batch.gram, loop_gram(model, DOCS)) < 0.05
@@ -98,6 +99,7 @@ def test_what_it_cannot_attribute_is_refused_after_the_pass(make, loss, message)
     assert all(map(torch.equal, gradients(model), gradients(plain)))
 
 
+@pytest.mark.cpu_default
 def test_the_trainer_callback(tmp_path):
     def train(*callbacks):
         model = copy.deepcopy(start)
@@ -108,7 +110,6 @@ def test_the_trainer_callback(tmp_path):
             max_steps=3,
             learning_rate=1e-2,
             save_strategy="no",
-            use_cpu=True,
         )
         trainer = transformers.Trainer(model, arguments, collate, DOCS, callbacks=list(callbacks))
         trainer.train()

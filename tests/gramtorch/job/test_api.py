@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gramtorch
 from gramtorch.passes import budget
+from tests.support.backends import GPU
 from tests.support.layers import error
 from tests.support.models import (
     base_model,
@@ -55,6 +56,7 @@ def test_order_padding_and_batching_change_nothing(monkeypatch, order, left, tok
         for doc in (DOCS[i] for i in order)
     ]
     monkeypatch.setitem(budget._BATCH_TOKENS, "cpu", tokens)
+    monkeypatch.setattr(budget, "_GPU_BATCH_TOKENS", tokens)
     assert error(gramtorch.gram(model, padded), loop_gram(model, DOCS)[order][:, order]) < 1e-5
 
 
@@ -145,7 +147,7 @@ def test_training_settings_do_not_matter(context, reentrant):
 def test_autocast(make, precond, routes):
     model = make()
     expected = gramtorch.gram(model, DOCS, precond=precond)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(GPU, torch.bfloat16):
         with torch.no_grad():
             model(input_ids=torch.tensor([[3, 4]]))
         result = gramtorch.gram(model, DOCS, precond=precond)

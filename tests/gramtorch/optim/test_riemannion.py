@@ -216,11 +216,12 @@ def test_state_is_one_tensor_a_factor_and_version_1_still_opens():
         optimizer.load_state_dict(state)
 
 
+@pytest.mark.cpu_default
 def test_trainer_resumes(tmp_path):
     def run(folder, resume=None):
         model = peft.get_peft_model(base_model(), peft.LoraConfig(r=4, target_modules="all-linear"))
         arguments = transformers.TrainingArguments(
-            tmp_path / folder, max_steps=6, save_steps=3, warmup_steps=2, use_cpu=True, report_to=[]
+            tmp_path / folder, max_steps=6, save_steps=3, warmup_steps=2, report_to=[]
         )
         docs = [{"labels": doc["input_ids"], **doc} for doc in documents([12] * 16)]
         optimizers = Riemannion(model, 1e-2), None

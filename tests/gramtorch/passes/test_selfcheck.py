@@ -46,6 +46,7 @@ def test_a_hook_on_one_parameters_gradient(routes):
     check(model, routes, "autograd", "plain autograd")
 
 
+@pytest.mark.cpu_default
 @pytest.mark.parametrize("kernel", ["sweep", "dot"])
 def test_a_kernel_that_returns_zeros(kernel, monkeypatch, routes):
     monkeypatch.setattr(cpu._C, kernel, lambda *args: None)

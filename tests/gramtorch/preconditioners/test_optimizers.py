@@ -53,6 +53,7 @@ def test_live(make):
     )
 
 
+@pytest.mark.cpu_default
 def test_a_trainer_checkpoint(tmp_path):
     model = lora_model("gpt2", r=32, bias="all")
     arguments = transformers.TrainingArguments(
@@ -60,7 +61,6 @@ def test_a_trainer_checkpoint(tmp_path):
         max_steps=2,
         save_steps=2,
         per_device_train_batch_size=1,
-        use_cpu=True,
         report_to=[],
     )
     docs = [{"labels": doc["input_ids"], **doc} for doc in DOCS]

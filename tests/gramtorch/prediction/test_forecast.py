@@ -7,6 +7,7 @@ from peft import LoraConfig, get_peft_model
 import gramtorch
 from gramtorch import predict, predictors, retrain
 from gramtorch.prediction import replay, training
+from tests.support.backends import GPU
 from tests.support.layers import error
 from tests.support.models import base_model, documents, lora_model
 from tests.support.training import all_losses
@@ -62,7 +63,7 @@ def test_the_whole_budget_is_retraining(optimizer):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_under_autocast(optimizer):
     run = {"optimizer": optimizer, "lr": 0.03 if optimizer == "sgd" else 2e-3, "steps": 32}
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(GPU, torch.bfloat16):
         found = predict(lora_model(), DOCS, SUBSETS, **run)
     assert error(found, predict(lora_model(), DOCS, SUBSETS, **run)) < 0.15
 

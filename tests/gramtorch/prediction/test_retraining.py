@@ -7,6 +7,7 @@ import torch
 
 import gramtorch
 from gramtorch import Runs, retrain
+from tests.support.backends import GPU
 from tests.support.layers import error
 from tests.support.models import base_model, documents, lora_model
 from tests.support.training import plain_retrain
@@ -46,7 +47,7 @@ def test_it_is_plain_training(kind, optimizer):
 
 def test_training_under_autocast_sees_each_step():
     model = lora_model()
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(GPU, torch.bfloat16):
         found = retrain(model, DOCS, SUBSETS, **RUN | {"steps": 12})
     assert error(found, retrain(model, DOCS, SUBSETS, **RUN | {"steps": 12})) < 0.05
 

@@ -16,7 +16,7 @@ def spearman(first, second):
 
 
 def tables(seed, runs=12, docs=30, noise=1.0):
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
     observed, other = torch.randn(2, runs, docs, generator=generator, dtype=torch.float64)
     return observed + noise * other, observed, sample(docs, runs, 4, seed)
 
@@ -67,7 +67,7 @@ def test_paired_comparison(protocol):
 def test_a_trak_resample_scores_as_its_runs_would():
     predicted, observed, subsets = tables(3)
     predicted = predicted.round()
-    drawn = torch.randint(12, (2, 12), generator=torch.Generator().manual_seed(0))[1]
+    drawn = torch.randint(12, (2, 12), generator=torch.Generator().manual_seed(0), device="cpu")[1]
     again = lds(predicted[drawn], observed[drawn], [subsets[k] for k in drawn], protocol="trak")
     found = lds(predicted, observed, subsets, protocol="trak", resamples=1)
     assert found.low == pytest.approx(again.score)

@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+import gramtorch
+from gramtorch.job import planner, tiling, transfers
+from gramtorch.passes import budget
+from tests.support.layers import error
+from tests.support.models import base_model, documents, loop_gram, with_lora
+
+
+@pytest.mark.parametrize("shape", [(7, 30), (3, 250), (0, 4)])
+def test_pieces_make_the_whole(accelerator, monkeypatch, shape):
+    monkeypatch.setattr(transfers, "_PIECE_BYTES", 400)
+    source = torch.randn(shape[0], shape[1] + 5)[:, 2:-3]
+    with transfers.open_transfers(accelerator) as mover:
+        target = torch.empty(shape, device=accelerator)
+        mover.submit(lambda: transfers.upload(target, source)).result()
+        doubled = 2 * target
+        assert torch.equal(mover.submit(lambda: transfers.download(doubled)).result(), 2 * source)
+
+
+@pytest.mark.parametrize("keep", ["device", "host", "disk"])
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "signals"])
+def test_many_shards_and_panels(accelerator, monkeypatch, keep, lora):
+    model, docs = base_model(num_hidden_layers=1), documents((5, 4, 2, 6, 3))
+    if lora:
+        model = with_lora(model, target_modules=["q_proj", "down_proj"])
+    else:
+        model.requires_grad_(False).model.layers[0].mlp.requires_grad_()
+    monkeypatch.setattr(planner, "choose", lambda *arguments: planner.Plan(keep, 1, 0, 0, 0, 0))
+    monkeypatch.setattr(budget, "_GPU_BATCH_TOKENS", 9)
+    monkeypatch.setattr(tiling, "BAND_DOCS", 3)
+    monkeypatch.setattr(tiling, "_GPU_PANEL_BYTES", 2000)
+    expected = loop_gram(model, docs)
+    assert error(gramtorch.gram(model.to(accelerator), docs), expected) < 1e-5
