@@ -23,10 +23,10 @@ class Tile:
     stages: int = 3
 
 
-# name: (for 16-bit operands, for float32). Every entry compiles with no spills, and in 99 KiB of
-# shared memory, the least among NVIDIA's chips since Ampere.
+# name: (for 16-bit operands, for float32). Every entry fits 99 KiB of shared memory, the least among
+# NVIDIA's chips since Ampere, and all but attention's compile with no spills.
 TILES = {
-    "sweep16": (Tile(16, 256, 32, 8), Tile(16, 128, 16, 8)),
+    "sweep16": (Tile(16, 256, 32, 8), Tile(16, 64, 16, 4)),
     "sweep32": (Tile(32, 128, 64, 8), Tile(32, 64, 16, 8)),
     "sweep64": (Tile(64, 128, 32, 8), Tile(64, 64, 16, 8)),
     "sweep128": (Tile(128, 128, 32, 8), Tile(64, 64, 16, 8)),
@@ -34,7 +34,7 @@ TILES = {
     "project16": (Tile(64, 16, 64), Tile(64, 16, 16)),
     "project32": (Tile(64, 32, 64), Tile(64, 32, 16)),
     "dot32": (Tile(32, 32, 64), Tile(32, 32, 32)),
-    "dot64": (Tile(64, 64, 32, 4, 4), Tile(64, 64, 16, 8)),
+    "dot64": (Tile(64, 64, 32, 8, 4), Tile(64, 64, 16, 8)),
     "dot128": (Tile(128, 128, 32, 8, 4), Tile(64, 64, 16, 8)),
     "grouped16": (Tile(16, 256, 32, 8), Tile(16, 128, 16, 8)),
     "grouped32": (Tile(32, 128, 64, 8), Tile(32, 64, 16, 8)),

@@ -76,7 +76,7 @@ class Budget:
         self.largest = max(map(schema.nbytes, docs))
         self._per_token = footprint.per_token
         usable = total - min(footprint.fixed, total // 2)
-        #: A longer document has its blocks recomputed, and runs alone.
+        #: A longer document has its blocks recomputed, unless a batch has room for it.
         self.longest_kept = math.inf
         if footprint.recomputed < self._per_token:
             self.longest_kept = int(_KEPT_SHARE * usable) // self._per_token
@@ -107,8 +107,7 @@ class Budget:
 
     def _size_batches(self, activations: int, gradients: int) -> None:
         preferred = _BATCH_TOKENS.get(self._schema.like.device.type, _GPU_BATCH_TOKENS)
-        most = min(preferred, self.longest_kept)
-        self.batch_tokens = max(int(min(most, activations // self._per_token)), 1)
+        self.batch_tokens = max(min(preferred, activations // self._per_token), 1)
         self.batch_docs = min(max(gradients // self.largest, 1), self.batch_tokens, self._count)
         self.room += self.activations
         self.activations = self.batch_tokens * self._per_token

@@ -41,6 +41,7 @@ class Engine:
     def __init__(
         self,
         route: Route,
+        params: dict[str, Tensor],
         docs: list[Document],
         queries: list[Document] | None,
         memory: int | str | None,
@@ -51,7 +52,7 @@ class Engine:
         self.model, self.team = route.loss.model, team
         self._regime, self._too_many_tokens = _regime(self.model), math.inf
         self._too_long = math.inf  # Documents this long have run out of memory on their own.
-        params = structure.trainable(self.model)
+        self._params = params
         device = next(iter(params.values())).device
         total = total_bytes(memory, device, team.neighbours)
         self._total = min(team.each(lambda: total))
@@ -68,7 +69,7 @@ class Engine:
 
     def lay_out(self, factored: Sequence[str]) -> None:
         """Hold the gradients of these parameters as `Factors`, and the others' dense."""
-        params, everything = structure.trainable(self.model), self.docs + (self.queries or [])
+        params, everything = self._params, self.docs + (self.queries or [])
         self.schema = Schema(params, {params[name] for name in factored})
         self.budget = Budget(self._total, self.schema, everything, self._footprint)
 
@@ -163,7 +164,7 @@ class Engine:
             raise _TooLargeError from None
 
     def _route_for(self, route: Route, batch: Sequence[Document]) -> Route:
-        longest = min(self.budget.longest_kept, self._too_long - 1)
+        longest = min(max(self.budget.longest_kept, self.budget.batch_tokens), self._too_long - 1)
         return replace(route, recomputes=True) if batch[0].length > longest else route
 
     def unpadded_route(self) -> Route:
@@ -245,7 +246,7 @@ def open_engine(
         loss.reset_scale()  # The probe's few tokens have larger gradients than real documents.
         if route.name == "autograd":  # The kernels may be what failed.
             stack.enter_context(gramkernels.use_backend("reference"))
-        yield Engine(route, rows, cols, memory, progress, team or Team())
+        yield Engine(route, params, rows, cols, memory, progress, team or Team())
 
 
 def _regime(model: nn.Module) -> Callable[[int], Hashable]:

@@ -54,7 +54,7 @@ def estimate(model: nn.Module, *, keeps_logits: bool) -> Footprint:
     widths = sum(sum(shape) for shape in shapes if vocabulary not in shape and min(shape) > 0)
     layers = max(widths * size + 16 * vocabulary * keeps_logits, 1)
 
-    like = next(iter(structure.trainable(model).values()))
+    like = next(param for param in model.parameters() if param.requires_grad)
     float32 = any(matmul.compute_dtype(w) == torch.float32 for w in weights if not w.requires_grad)
     splits = float32 and matmul.splits(like)
     logits = 0 if keeps_logits or like.is_cpu else vocabulary * (10 if splits else size)

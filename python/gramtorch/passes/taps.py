@@ -30,6 +30,8 @@ class Taps:
         self, model: nn.Module, *, shortcuts: bool, split: Iterable[nn.Module] = ()
     ) -> None:
         self._model, self._shortcuts, self._split = model, shortcuts, set(split)
+        self._trained = set[nn.Module]()
+        self._note_trained(model)
         self._taps = {tap.module: tap for tap in self._choose(model, inside=False)}
         self._projections = list(self._group())
 
@@ -73,6 +75,15 @@ class Taps:
             return None
         return Taps(self._model, shortcuts=self._shortcuts, split=split)
 
+    def _note_trained(self, module: nn.Module) -> bool:
+        """Collect the modules that have a trainable parameter anywhere inside them."""
+        inside = [self._note_trained(child) for child in module.children()]
+        if any(inside) or any(
+            p is not None and p.requires_grad for p in module._parameters.values()
+        ):
+            self._trained.add(module)
+        return module in self._trained
+
     def _group(self) -> Iterator[Projection]:
         """Layers whose names say that they read one input go together. The others stand alone."""
         left = {module: tap for module, tap in self._taps.items() if isinstance(tap, LinearTap)}
@@ -87,7 +98,7 @@ class Taps:
 
     def _choose(self, module: nn.Module, *, inside: bool) -> Iterator[Tap]:
         """`inside` a general tap, only frozen layers have taps of their own."""
-        frozen = not any(param.requires_grad for param in module.parameters())
+        frozen = module not in self._trained
         free = frozen or not (inside or module in self._split)
         if self._shortcuts and free and is_plain_lora(module):
             yield LoraTap(module)
