@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -17,6 +18,37 @@ def require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+            raise ValueError(
+                f"{name}: expected no forward-mode tangent, which the ops do not carry"
+            )
+
+
+def check_memory(name: str, tensor: Tensor) -> None:
+    """Kernels read addresses, so the tensor's storage must hold all that its shape says."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise ValueError(f"{name}: expected a tensor with memory, got a {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise ValueError(f"{name}: expected a dense tensor, got a {tensor.layout} one")
+    held = tensor.untyped_storage().nbytes()
+    if tensor.numel() and held < (tensor.storage_offset() + _reach(tensor)) * tensor.itemsize:
+        raise ValueError(f"{name}: expected a tensor with memory, got one whose storage was freed")
+
+
+def overlaps(first: Tensor, second: Tensor) -> bool:
+    """Whether the two may share memory: they lie in one storage, and their spans meet."""
+    if first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
+        return False
+    ends = [t.data_ptr() + _reach(t) * t.itemsize for t in (first, second)]
+    meet = first.data_ptr() < ends[1] and second.data_ptr() < ends[0]
+    return meet and bool(first.numel() and second.numel())
+
+
+def _reach(tensor: Tensor) -> int:
+    """How many elements lie from its first to its last."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def check_float(

@@ -62,7 +62,10 @@ def as_pair(precond: Any) -> tuple[Precond, Precond]:
 
 def flatten(name: str, precond: Precond) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """A preconditioner as the three optional tensors of an op's schema: diag, left, right."""
-    if precond is None or isinstance(precond, Tensor):
+    if precond is None:
+        return None, None, None
+    if isinstance(precond, Tensor):
+        require_tensors(**{name: precond})
         return precond, None, None
     if isinstance(precond, Root):  # Its matrices are applied outside the op.
         return precond.diag, None, None
@@ -72,6 +75,8 @@ def flatten(name: str, precond: Precond) -> tuple[Tensor | None, Tensor | None, 
     for factor in (precond.left, precond.right):
         if factor is not None and not isinstance(factor, Tensor):
             raise TypeError(f"{name}: expected tensors in a Kron, got {type(factor).__name__}")
+        if factor is not None:
+            require_tensors(**{name: factor})
     return None, precond.left, precond.right
 
 

@@ -168,9 +168,6 @@ class _Grouped(NamedTuple):
     def run(self) -> None:
         out, xs, dys, cu_seqlens, diagonals, transposed, starts = self
         bounds = read_bounds("cu_seqlens", cu_seqlens, xs[0].shape[0], "the number of tokens")
-        own = out.untyped_storage().data_ptr()
-        if any(t.numel() and t.untyped_storage().data_ptr() == own for t in (*xs, *dys)):
-            raise ValueError("out: expected memory of its own, got that of a layer's signal")
         direct = out.stride(1) == 1 and out.stride(0) >= out.shape[1]
         kernels, sweeps = kernels_for(out) if direct else None, []
         docs, offset, (row, col) = out.shape[0], out.storage_offset(), out.stride()

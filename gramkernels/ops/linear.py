@@ -167,8 +167,9 @@ class _LinearGram(_Linear):
 
     def run(self, kernels: Kernels) -> Tensor:
         batches, root = self.prepare(kernels, symmetric=False)
-        if root is None and pairs.is_cheaper(batches):
-            return pairs.pair_gram(kernels, batches)
+        cheaper = root is None and pairs.is_cheaper(batches)
+        if cheaper and (block := pairs.pair_gram(kernels, batches)) is not None:
+            return block
         sums = panels.start_sums(kernels, batches, self.width)
         panels.add_products(kernels, sums, batches, [Sweep(b.x, b.dy, root) for b in batches])
         return sums.result()

@@ -3,15 +3,19 @@
 G[i, j] = sum over tokens s of document i and t of document j of (x_s · x_t) (dy_s · dy_t)
 """
 
+import functools
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gramkernels.backends.interface import Kernels
+from gramkernels.backends.interface import Kernels, Sweep
+from gramkernels.backends.trials import samples
 from gramkernels.ops.batch import Batch
+
+_MOST_CANCELLATION, _DIRECTIONS = 20, 8
 
 
 class _Span(NamedTuple):
@@ -33,7 +37,46 @@ def is_cheaper(batches: Sequence[Batch]) -> bool:
     return pairs < (products + share * first.docs * last.docs) * d_in * d_out
 
 
-def pair_gram(kernels: Kernels, batches: Sequence[Batch]) -> Tensor:
+def pair_gram(kernels: Kernels, batches: Sequence[Batch]) -> Tensor | None:
+    """The block, or None where it might be less accurate than float32.
+
+    Pairs square the signals' range, and whatever cancels among a document's tokens. An entry's
+    error is about float32's rounding of √(B_i B_j), where B_i = Σ ‖x_s‖² ‖dy_s‖² over document i.
+    """
+    terms = list(map(_terms, batches))
+    if any(own is None for own in terms):
+        return None
+    block = _block(kernels, batches) if len(batches) == 1 else None
+    squares = [block.diagonal()] if block is not None else [_sketched(kernels, b) for b in batches]
+    for own, square in zip(terms, squares, strict=True):
+        if not (own <= _MOST_CANCELLATION * square).all():
+            return None
+    return _block(kernels, batches) if block is None else block
+
+
+def _terms(batch: Batch) -> Any:
+    """Each document's B, or None if a product of two signals could overflow or underflow."""
+    x, dy = (torch.linalg.vector_norm(t, dim=1, dtype=torch.float32) for t in batch[:2])
+    if not len(x) or not all(1e-9 < top < 1e6 for top in torch.stack([x.max(), dy.max()]).tolist()):
+        return None
+    return torch.segment_reduce(x.mul_(dy).square_(), "sum", offsets=batch.cu_seqlens, unsafe=True)
+
+
+def _sketched(kernels: Kernels, batch: Batch) -> Tensor:
+    """Each gradient's squared norm, roughly, from its products with a few random vectors."""
+    x, dy = batch.x, batch.dy
+    thin = kernels.matmul(x, _directions(x.shape[1], x.device, x.dtype))
+    out = thin.new_empty(batch.docs, _DIRECTIONS, dy.shape[1])
+    kernels.sweep(batch.cu_seqlens, [Sweep(dy, thin, None, out)])
+    return out.square_().sum((1, 2)) / _DIRECTIONS
+
+
+@functools.lru_cache(16)
+def _directions(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return samples(device, dtype, (_DIRECTIONS, width))[0]
+
+
+def _block(kernels: Kernels, batches: Sequence[Batch]) -> Tensor:
     symmetric = len(batches) == 1
     sums = batches[0].x.new_zeros(batches[0].docs, batches[-1].docs, dtype=torch.float64)
     columns = list(_spans(batches[-1], kernels.PAIR_TOKENS))

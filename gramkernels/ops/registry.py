@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from gramkernels.backends.interface import Kernels
 from gramkernels.backends.selection import kernels_for
-from gramkernels.checks import check_float, result_dtype
+from gramkernels.checks import check_float, check_memory, overlaps, result_dtype
 
 _library = torch.library.Library("gramkernels", "DEF")
 _TAGS = [torch.Tag.pt2_compliant_tag]
@@ -39,6 +39,7 @@ def register(call_type: Any) -> Callable[..., Tensor]:
     _calls[name] = call_type
 
     def run(*args: Any) -> Tensor:
+        _check_memory(name, args)
         call = call_type(*args)
         kernels = _kernels(call.shape(), args[0])
         return call.run(kernels) if kernels else _reference(call, args[0]).contiguous()
@@ -95,9 +96,11 @@ def register_mutating(
 
     def run(out: Tensor, *args: Any) -> None:
         check(out, *args)
-        values = (v for arg in (out, *args) for v in (arg if isinstance(arg, list) else [arg]))
-        if torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values):
+        tensors = _check_memory(name, (out, *args))
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             raise ValueError("out: expected tensors that need no gradient, got one that does")
+        if any(overlaps(out, tensor) for tensor in tensors[1:]):
+            raise ValueError("out: expected memory of its own, got that of another argument")
         write(out, *args)
         torch.autograd.graph.increment_version(out)
 
@@ -105,6 +108,15 @@ def register_mutating(
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"gramkernels::{name}", check, lib=_library)
     return getattr(torch.ops.gramkernels, name).default
+
+
+def _check_memory(name: str, args: Sequence[Any]) -> list[Tensor]:
+    """Check an op's tensors, also those in lists, and return them."""
+    values = (value for arg in args for value in (arg if isinstance(arg, list) else (arg,)))
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    for tensor in tensors:
+        check_memory(name, tensor)
+    return tensors
 
 
 def _kernels(shape: Sequence[int], first: Tensor) -> Kernels | None:

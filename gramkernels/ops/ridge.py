@@ -60,6 +60,8 @@ def ridge_solve(blocks: Tensor, lambda0: Lambdas) -> Tensor:
 
 
 def _as_lambdas(lambda0: Lambdas) -> Tensor:
+    if isinstance(lambda0, Tensor):
+        require_tensors(lambda0=lambda0)
     values = torch.as_tensor(lambda0, dtype=torch.float64, device="cpu")
     return values[None] if values.ndim == 0 else values
 

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from gramkernels.backends.interface import Kernels, Stack
 from gramkernels.backends.selection import kernels_for
-from gramkernels.checks import check_float, check_like, result_dtype
+from gramkernels.checks import check_float, check_like, check_memory, result_dtype
 from gramkernels.memory import empty, to_device, to_float64
 from gramkernels.riemannion import algebra
 
 _LARGEST_KERNEL_RANK = 128
+_PLAIN = Tensor, torch.nn.Parameter
 _CACHED_ENTRIES = 1 << 18
 
 
@@ -76,6 +77,9 @@ def riemannion_step(layers: Sequence[Layer]) -> None:
 def _check(index: int, layer: Layer) -> None:
     a, b, grad_a, grad_b, momentum_a, momentum_b = tensors = layer[:6]
     dtype, device = result_dtype(a), a.device
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN or tensor.untyped_storage().nbytes() < tensor.nbytes:
+            check_memory(f"layers[{index}]", tensor)
     # This runs for hundreds of layers a step, so messages are worked out only for a fault.
     if not (
         a.ndim == b.ndim == 2

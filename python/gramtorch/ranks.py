@@ -1,7 +1,9 @@
 """The processes that share a job through torch.distributed. Alone, every method is trivial."""
 
 import heapq
+import logging
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +21,8 @@ T = TypeVar("T")
 
 # Ranks meet this often. Each meeting leaves a rank idle for up to one batch.
 _ROUND_SECONDS = 30.0
+_PATIENCE_SECONDS = 5.0
+_ALONE = "For a job on this rank alone, pass distributed=False."
 
 
 class Team:
@@ -152,7 +156,20 @@ def open_team(distributed: bool, device: torch.device, timeout: float) -> Iterat
         groups = []
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-        for backend in ["gloo", "nccl"][: 1 + (device.type == "cuda")]:
-            groups.append(dist.new_group(backend=backend, timeout=timedelta(seconds=timeout)))
-            stack.callback(dist.destroy_process_group, groups[-1])
-        yield Team(groups[0], groups[-1], timeout)
+        notice = threading.Timer(_PATIENCE_SECONDS, _say_waiting, [dist.get_rank(), timeout])
+        notice.start()
+        try:
+            for backend in ["gloo", "nccl"][: 1 + (device.type == "cuda")]:
+                groups.append(dist.new_group(backend=backend, timeout=timedelta(seconds=timeout)))
+                stack.callback(dist.destroy_process_group, groups[-1])
+            team = Team(groups[0], groups[-1], timeout)
+        except RuntimeError as error:
+            raise ConnectionError(f"the other ranks did not join the job. {_ALONE}") from error
+        finally:
+            notice.cancel()
+        yield team
+
+
+def _say_waiting(rank: int, timeout: float) -> None:
+    message = "Rank %d is waiting up to %g s for the others to make the same call. %s"
+    logging.getLogger("gramtorch").warning(message, rank, timeout, _ALONE)

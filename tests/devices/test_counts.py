@@ -56,7 +56,7 @@ def test_tokens_per_batch_for_llama_3_8b_on_80_gb(accelerator, routes):
         model = base_model(**small, num_hidden_layers=layers, num_key_value_heads=1).bfloat16()
         gramtorch.plan(with_lora(model, r=1).to(accelerator), documents([9]))
         saved.append(
-            routes[-1].saved_bytes([Document("docs", 0, {"input_ids": ids, "labels": ids})])
+            routes[-1].saved_bytes([Document("docs", 0, {"input_ids": ids, "labels": ids})])[0]
         )
     per_token = 64 * (saved[0] + 31 * (saved[1] - saved[0])) // 9
 
@@ -64,7 +64,7 @@ def test_tokens_per_batch_for_llama_3_8b_on_80_gb(accelerator, routes):
     with torch.device("meta"):
         large = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         large = peft.get_peft_model(large, peft.LoraConfig(r=16, target_modules="all-linear"))
-    needs = footprint.estimate(large, keeps_logits=False).measured(per_token, lean=True)
+    needs = footprint.estimate(large, keeps_logits=False).measured(per_token, 0, lean=True)
     schema = Schema({n: p for n, p in large.named_parameters() if p.requires_grad})
     doc = Document("docs", 0, {"input_ids": torch.ones(512)})
     planned = budget.Budget(int(0.7 * (80 * 2**30 - 16.2e9)), schema, [doc] * 1000, needs)

@@ -33,7 +33,7 @@ _CONVERGED = tl.constexpr(1e-12)
 def _load(places: tl.tensor, live: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
     rows = (tl.load(places, live, 0.0),)
     for i in tl.static_range(1, RUNS):
-        rows += (tl.load(places + i * places.shape[1], live, 0.0),)
+        rows += (tl.load(places + i * places.shape[1], live, 0.0),)  # type: ignore[assignment]
     return rows
 
 
@@ -55,7 +55,7 @@ def _dot(u: tl.tensor, v: tl.tensor) -> tl.tensor:
 def _mix(u: tl.tensor, on_u: tl.tensor, v: tl.tensor, on_v: tl.tensor) -> tl.tensor:
     rows = (on_u * u[0] + on_v * v[0],)
     for i in tl.static_range(1, len(u)):
-        rows += (on_u * u[i] + on_v * v[i],)
+        rows += (on_u * u[i] + on_v * v[i],)  # type: ignore[assignment]
     return rows
 
 

@@ -23,8 +23,8 @@ class Tile:
     stages: int = 3
 
 
-# name: (for 16-bit operands, for float32). Every entry fits 99 KiB of shared memory, the least among
-# NVIDIA's chips since Ampere, and all but attention's compile with no spills.
+# name: (for 16-bit operands, for float32). Every entry fits 99 KiB of shared memory, the least
+# among NVIDIA's chips since Ampere, and all but attention's compile with no spills.
 TILES = {
     "sweep16": (Tile(16, 256, 32, 8), Tile(16, 64, 16, 4)),
     "sweep32": (Tile(32, 128, 64, 8), Tile(32, 64, 16, 8)),

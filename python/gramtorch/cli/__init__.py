@@ -63,9 +63,11 @@ def gram(
         Literal["bfloat16"] | None, Option(help="Round the gradients that are shelved.")
     ] = None,
     project: Annotated[
-        int | None, Option(min=1, help="Dimensions of a random projection: not exact.")
+        int | None, Option(min=1, max=1 << 30, help="Dimensions of a random projection: not exact.")
     ] = None,
-    timeout: Annotated[float, Option(min=1, help="Seconds to wait for another rank.")] = 600,
+    timeout: Annotated[
+        float, Option(min=1, max=1e7, help="Seconds to wait for another rank.")
+    ] = 600,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Compute the Gram of a model's gradients on documents, and save it."""
@@ -85,7 +87,15 @@ def gram(
         recorded["precision"] = precision
         choice = models.Choice(model, rank, seed, dtype, device)
         compute.run(
-            choice, sources, out, recorded, top, memory=memory, store=store, timeout=timeout
+            choice,
+            sources,
+            out,
+            recorded,
+            top,
+            overwrite,
+            memory=memory,
+            store=store,
+            timeout=timeout,
         )
 
 
@@ -103,7 +113,7 @@ def ridge(
 ) -> None:
     """List who gains and who loses from training on a subset, along the ridge path."""
     with terminal.plain_errors():
-        outputs.check(plot, overwrite)
+        outputs.check_plot(plot, overwrite)
         outputs.check(out, overwrite, table=True)
         from gramtorch.cli import scores
 
@@ -155,7 +165,7 @@ def validate(
     optimizer: o.Optimizer = "adam",
     lr: o.Rate = 1e-4,
     steps: o.Steps = 16,
-    runs: Annotated[int, Option(min=4, help="Random subsets to retrain on.")] = 8,
+    runs: Annotated[int, Option(min=4, max=100_000, help="Random subsets to retrain on.")] = 8,
     size: Annotated[
         int | None, Option(min=1, help="Documents a subset.", show_default="an eighth, up to 8")
     ] = None,

@@ -23,6 +23,7 @@ def run(
     out: Path,
     recorded: dict[str, Any],
     top: int | None = None,
+    overwrite: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """`sources` has "docs" and maybe "queries". Returns the facts, `recorded` options included."""
@@ -32,7 +33,10 @@ def run(
         facts["backend"] = gramkernels.backend_for(next(model.parameters()))
         for name, own in sources.items():
             facts[name] = {"sha256": fingerprint(own), "ids": [record.id for record in own]}
-        sides: Any = [Encoded(tokenizer, own) for own in sources.values()]
+        sides: Any = [
+            Encoded(tokenizer, own, model, recorded.get("truncate", False))
+            for own in sources.values()
+        ]
         rows, cols = ids_of(facts["docs"]["ids"]), ids_of(facts[list(sources)[-1]]["ids"])
         share = -(-sum(map(len, sides)) // size)
         with placed_errors(sources), terminal.progress_bar(share, hidden=rank > 0) as advance:
@@ -46,13 +50,15 @@ def run(
                     for place, (i, score) in enumerate(zip(indices, scores, strict=True), 1)
                 )
                 if rank == 0:
-                    outputs.write_table(out, ["query", "rank", "doc", "id", "score"], found)
+                    outputs.write_table(
+                        out, ["query", "rank", "doc", "id", "score"], found, overwrite
+                    )
             elif outputs.is_table(out):
                 gram = api.gram(model, *sides, **options)
                 if rank == 0:
-                    outputs.write_matrix(out, rows, cols, gram.tolist())
+                    outputs.write_matrix(out, rows, cols, gram.tolist(), overwrite)
             else:
-                api.write_gram(out, model, *sides, overwrite=True, facts=facts, **options)
+                api.write_gram(out, model, *sides, overwrite=overwrite, facts=facts, **options)
     if rank == 0:
         what = f"each query's top {top}" if top else f"a {len(rows)} × {len(cols)} Gram"
         terminal.say(f"Saved {what} to {out}")

@@ -21,7 +21,9 @@ def predict(
     subset = scores.select(wanted, ids)
     model, tokenizer, _ = models.load(choice)
     with placed_errors({"docs": docs}), Console(stderr=True).status("Predicting"):
-        found = gramtorch.predict(model, Encoded(tokenizer, docs), [subset], details=True, **run)
+        found = gramtorch.predict(
+            model, Encoded(tokenizer, docs, model, run["truncate"]), [subset], details=True, **run
+        )
     terminal.say(
         "Loss changes in nats after {steps} steps of {optimizer} at lr {lr:g}. ".format(**run)
         + f"Negative: the loss falls. Method: {found.methods[0]}."
@@ -52,7 +54,7 @@ def validate(
         raise ValueError(f"--runs: expected at least 6 for this protocol, got {trial.runs}")
     model, tokenizer, _ = models.load(choice)
     tokens, chosen = (
-        Encoded(tokenizer, docs),
+        Encoded(tokenizer, docs, model, shared["truncate"]),
         subsets.sample(len(docs), trial.runs, size, choice.seed),
     )
     with placed_errors({"docs": docs}):

@@ -13,8 +13,11 @@ Docs = Annotated[Path, Argument(help=DOCS_HELP)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output file.")]
 Reduction = Annotated[Literal["mean", "sum"], Option(help="Over the tokens.")]
 Truncate = Annotated[bool, Option("--truncate", help="Cut documents to the model's context.")]
-Rank = Annotated[int, Option(min=1, help="The rank of a fresh adapter.")]
-Seed = Annotated[int, Option(help="Of a fresh adapter, and of all else that is random.")]
+Rank = Annotated[int, Option(min=1, max=8192, help="The rank of a fresh adapter.")]
+Seed = Annotated[
+    int,
+    Option(min=-(2**63), max=2**63 - 1, help="Of a fresh adapter, and of all else that is random."),
+]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"], Option(help="Of the base model.")]
 Precision = Annotated[
     Literal["float32"] | None, Option(help="Compute in float32, while 16-bit weights stay 16-bit.")
@@ -30,7 +33,7 @@ Top = Annotated[int, Option(min=1, help="How many gainers and losers to list.")]
 Table = Annotated[Path | None, Option("--out", help="Save every document's result (JSON or CSV).")]
 Optimizer = Annotated[Literal["sgd", "adam", "muon", "riemannion"], Option(help="Of the run.")]
 Rate = Annotated[float, Option("--lr", min=0, help="The run's learning rate.")]
-Steps = Annotated[int, Option(min=1, help="Full-batch steps on the subset.")]
+Steps = Annotated[int, Option(min=1, max=10_000_000, help="Full-batch steps on the subset.")]
 Budget = Annotated[
     float, Option(min=0, max=1, help="The share of those steps that a replay may take.")
 ]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 TABLES = (".json", ".csv")
+_PLOTS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".eps", ".ps", ".tif", ".tiff", ".webp")
 
 
 def check(path: Path | None, overwrite: bool, *, table: bool = False) -> None:
@@ -27,6 +28,13 @@ def check(path: Path | None, overwrite: bool, *, table: bool = False) -> None:
         raise ValueError(f"{path}: expected a name that ends in .json or .csv")
 
 
+def check_plot(path: Path | None, overwrite: bool) -> None:
+    """With no known ending, matplotlib would add one, and so write to another name."""
+    if path is not None and path.suffix.lower() not in _PLOTS:
+        raise ValueError(f"{path}: expected a name that ends in one of {', '.join(_PLOTS)}")
+    check(path, overwrite)
+
+
 def is_table(path: Path) -> bool:
     return path.suffix.lower() in TABLES
 
@@ -41,11 +49,13 @@ def new_folder(chosen: Path | None, default: str) -> Path:
     return chosen
 
 
-def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def write_table(
+    path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]], overwrite: bool = True
+) -> None:
     """CSV under a header, or a JSON array with an object a row."""
-    from gramtorch.files.tensorfile import drafted
+    from gramtorch.files.drafts import drafted
 
-    with drafted(path) as draft:
+    with drafted(path, overwrite=overwrite) as draft:
         if path.suffix.lower() == ".json":
             draft.write_text(
                 json.dumps([dict(zip(columns, r, strict=True)) for r in rows], indent=1)
@@ -56,15 +66,20 @@ def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]
             csv.writer(file).writerows(map(_inert, row) for row in itertools.chain([columns], rows))
 
 
-def write_matrix(path: Path, rows: Sequence[str], cols: Sequence[str], values: list[Any]) -> None:
-    from gramtorch.files.tensorfile import drafted
+def write_matrix(
+    path: Path, rows: Sequence[str], cols: Sequence[str], values: list[Any], overwrite: bool
+) -> None:
+    from gramtorch.files.drafts import drafted
 
     if path.suffix.lower() == ".csv":
         write_table(
-            path, ["id", *cols], ([name, *own] for name, own in zip(rows, values, strict=True))
+            path,
+            ["id", *cols],
+            ([name, *own] for name, own in zip(rows, values, strict=True)),
+            overwrite,
         )
         return
-    with drafted(path) as draft:
+    with drafted(path, overwrite=overwrite) as draft:
         draft.write_text(json.dumps({"rows": rows, "columns": cols, "gram": values}))
 
 

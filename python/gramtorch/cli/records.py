@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 _FORMS = (("messages",), ("prompt", "completion"), ("text",))
 _KEYS = {"id", *(key for form in _FORMS for key in form)}
 _WANTED = "'text', 'prompt' with 'completion', or 'messages'"
+_LONGEST, _DEEPEST = 100_000_000, 100  # a document's characters, and its levels of nesting
 
 Rows = Iterator[tuple[str, Any]]
 
@@ -76,6 +77,7 @@ def _record(place: str, row: Any) -> Record:
             fields[key] = _turns(place, key, value)
         elif not isinstance(value, str):
             raise ValueError(f"{place}: expected {key!r} to be a string, got {value!r:.60}")
+    _check_size(place, fields | {"id": row.get("id")})
     return Record(place, str(row["id"]) if "id" in row else None, fields)
 
 
@@ -119,6 +121,27 @@ def _json(place: str, text: str) -> Any:
         return json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
         raise ValueError(f"{place}: expected JSON, got an error: {error}") from None
+    except RecursionError:
+        raise _too_deep(place) from None
+
+
+def _too_deep(place: str) -> ValueError:
+    return ValueError(f"{place}: expected at most {_DEEPEST} levels of nesting, got more")
+
+
+def _check_size(place: str, fields: dict[str, Any]) -> None:
+    level, characters = list(fields.values()), 0
+    for _ in range(_DEEPEST):
+        characters += sum(len(value) for value in level if isinstance(value, str))
+        nested = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        )
+        if not (level := [value for own in nested for value in own]):
+            break
+    else:
+        raise _too_deep(place)
+    if characters > _LONGEST:
+        raise ValueError(f"{place}: expected at most {_LONGEST:,} characters, got {characters:,}")
 
 
 def _lines(path: Path) -> Rows:

@@ -1,7 +1,6 @@
 """A folder of checksummed safetensors files, with one writer, that belongs to one set of inputs."""
 
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,8 +9,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from gramtorch.files import drafts
 from gramtorch.files.digests import digest
-from gramtorch.files.tensorfile import DRAFT, Format, VersionError
+from gramtorch.files.tensorfile import Format, VersionError
 
 _MANIFEST, _LOCK = "manifest", "writer.lock"
 Contents = tuple[dict[str, Tensor], dict[str, Any]]
@@ -29,7 +29,7 @@ class Folder:
 
     def put(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
         sums = {"checksum": digest(tensors), "facts_checksum": digest({}, facts)}
-        self._format.write(self.file(name), tensors, {**facts, **sums})
+        self._format.write(self.file(name), tensors, {**facts, **sums}, False)
 
     def get(self, name: str, *, check: bool = True) -> Contents:
         """The tensors map the file. Without `check` they are not read, and only the facts are."""
@@ -63,8 +63,7 @@ class Folder:
                 f"store: {self.path} is locked, because another job is writing to it"
             ) from None
         with held:
-            for draft in self.path.glob(f"{DRAFT}*"):
-                shutil.rmtree(draft)
+            drafts.sweep(self.path)
             yield
 
     def manifest(self) -> Contents | None:

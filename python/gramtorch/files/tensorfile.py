@@ -2,18 +2,17 @@
 
 import json
 import os
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-#: What the folders of unfinished files begin with.
-DRAFT = ".gramkernels-draft-"
+from gramtorch.files.drafts import drafted
+
+# safetensors reads no header above 100 MB.
+_LARGEST_FACTS = 90_000_000
 
 
 class VersionError(ValueError):
@@ -27,15 +26,24 @@ class Format(NamedTuple):
     version: int
 
     def write(
-        self, path: str | os.PathLike[str], tensors: Mapping[str, Tensor], facts: Mapping[str, Any]
+        self,
+        path: str | os.PathLike[str],
+        tensors: Mapping[str, Tensor],
+        facts: Mapping[str, Any],
+        tidy: bool = True,
     ) -> None:
         """Replace the file in one step, so that an interruption leaves the old one whole."""
         tensors = {key: value.cpu().contiguous() for key, value in tensors.items()}
-        with drafted(path) as draft:
+        with drafted(path, tidy=tidy) as draft:
             save_file(tensors, draft, self.metadata(facts))
 
     def metadata(self, facts: Mapping[str, Any]) -> dict[str, str]:
         metadata = {key: json.dumps(value) for key, value in facts.items()}
+        if (size := len(json.dumps(metadata))) > _LARGEST_FACTS:
+            raise ValueError(
+                f"expected at most {_LARGEST_FACTS:,} bytes of ids and facts, as a file holds "
+                f"no more, got {size:,}. Use shorter ids."
+            )
         return metadata | {"format": self.name, "format_version": str(self.version)}
 
     def read(
@@ -64,15 +72,3 @@ class Format(NamedTuple):
         if not mapped:
             tensors = {key: tensor.clone() for key, tensor in tensors.items()}
         return tensors, {key: json.loads(value) for key, value in metadata.items()}
-
-
-@contextmanager
-def drafted(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A name to write to, which becomes `path` if no error comes."""
-    with tempfile.TemporaryDirectory(prefix=DRAFT, dir=Path(path).parent) as folder:
-        draft = Path(folder, "draft")
-        try:
-            yield draft
-        except SafetensorError as error:
-            raise OSError(f"{path} could not be written, and no file changed: {error}") from None
-        draft.replace(path)

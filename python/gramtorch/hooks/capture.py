@@ -34,7 +34,8 @@ def capture(
 
     Args:
         precond: a fixed one, as `gram` takes them: none that is estimated from documents.
-        cu_seqlens: the B + 1 bounds of the examples in a packed row.
+        cu_seqlens: the B + 1 bounds of the examples in a packed row. By default they are read
+            from the model's `cu_seq_lens_q` or `position_ids`.
     """
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # Code that is already compiled would skip the hooks.
@@ -42,6 +43,20 @@ def capture(
         found = Capture(structure.unwrap(model), precond, cu_seqlens, stack)
         yield found
     found.finish()
+
+
+def _packed_bounds(arguments: dict[str, Any]) -> list[int] | None:
+    """The examples of a padding-free batch, found as transformers finds them."""
+    if (bounds := arguments.get("cu_seq_lens_q")) is not None:
+        return bounds.tolist()
+    positions = arguments.get("position_ids")
+    if positions is None or arguments.get("attention_mask") is not None or positions.ndim != 2:
+        return None
+    rows = arguments.get("input_ids", positions)
+    if len(positions) != 1 or (rows is not None and len(rows) != 1):
+        return None
+    starts = (positions[0].diff() != 1).nonzero()[:, 0] + 1
+    return [0, *starts.tolist(), positions.shape[1]] if len(starts) else None
 
 
 class Capture:
@@ -109,6 +124,8 @@ class Capture:
         if self.inputs is not None:
             self._problem = "expected one forward pass with gradients, got several"
         self.inputs = args, kwargs
+        if self._bounds is None:
+            self._bounds = _packed_bounds(kwargs)
         leaves = pytree.tree_leaves((kwargs.get("input_ids"), args, kwargs))
         self._shape = next((tuple(t.shape) for t in leaves if isinstance(t, Tensor) and t.ndim), ())
 

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from gramkernels.ops.ridge import Lambdas, Subsets
 from gramtorch.data.documents import Docs
+from gramtorch.files import gramfile
 from gramtorch.job import sinks
 from gramtorch.job.options import Options
 from gramtorch.job.planner import Plan
 from gramtorch.job.run import open_job
 from gramtorch.passes.engine import Progress
 from gramtorch.passes.losses import LossFn
-from gramtorch.preconditioners import Precond, resolve
+from gramtorch.preconditioners import Precond, make_room, resolve
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.scores.ridge import RidgePath
 from gramtorch.scores.subsets import as_lists
@@ -125,6 +126,7 @@ def write_gram(
 
     The options are those of `gram`. Rank 0 writes, and the file appears only once it is whole.
     """
+    gramfile.FORMAT.metadata(facts or {})  # It refuses more than a file can hold.
     with open_job(model, docs, queries, Options(by=None, **options)) as job:
         team, file = job.engine.team, Path(path)
         if team.first(file.exists) and not overwrite:
@@ -133,7 +135,7 @@ def write_gram(
         known: dict[str, Any] = {} if queries is None else {"queries": {}}
         tiles = job.tiles()
         if team.rank == 0:
-            sinks.write(file, {**known, **(facts or {})}, job.shape, tiles)
+            sinks.write(file, {**known, **(facts or {})}, job.shape, tiles, overwrite)
         for _ in tiles:
             pass
         team.each(lambda: None)
@@ -161,10 +163,12 @@ def fit_preconditioner(
     It takes `gram`'s options that concern the loss, memory, ranks and progress. `docs` may be None
     for a kind that is not estimated from documents.
     """
+    settings = Options(kind, store=None, **options)
     source = resolve(model, kind)
     if not isinstance(source, str):
         return source
     if docs is None:
         raise ValueError(f"docs: expected documents to estimate {source!r} from, got None")
-    with open_job(model, docs, None, Options(source, store=None, **options)) as job:
+    with open_job(model, docs, None, settings) as job:
+        make_room(job.engine, source)
         return job.preconditioner()

@@ -10,6 +10,7 @@ from gramkernels.layers.matmul import compute_dtype
 from gramtorch.data.documents import Document
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
+from gramtorch.job.fingerprints import fingerprints, is_versioned
 from gramtorch.models import structure
 from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Products
@@ -30,6 +31,12 @@ def settings(engine: Engine) -> dict[str, Any]:
     }
 
 
+def of_code(engine: Engine) -> dict[str, Any]:
+    """The model's configuration and the `loss_fn`. Unlike the rest, ranks may differ in it."""
+    shortest = min(engine.docs, key=lambda doc: doc.size)
+    return fingerprints(engine.model, engine.route.loss.loss_fn, lambda: engine.losses([shortest]))
+
+
 def of_documents(docs: Sequence[Document]) -> str:
     return digest({}, [doc.key for doc in docs])
 
@@ -37,17 +44,17 @@ def of_documents(docs: Sequence[Document]) -> str:
 def admit(folder: Folder, engine: Engine, key: Mapping[str, Any], **notes: Any) -> None:
     """Claim a new folder, with `notes` in its manifest, or check an old one against `key`.
 
-    No hash sees a `loss_fn` or the model's code, so a few documents' losses and gradient norms
-    are kept as witnesses, and computed again.
+    No digest sees all that code can reach, so the losses and gradient norms of the first two
+    documents and the longest are kept as witnesses, and computed again.
     """
     found = folder.manifest()
     if found is None:
-        docs = engine.docs[:_WITNESSES]
+        docs = [*dict.fromkeys([*engine.docs[:_WITNESSES], max(engine.docs, key=lambda d: d.size)])]
         facts = {**key, **notes, "witnesses": [doc.key for doc in docs]}
         folder.claim({"testimony": _testimony(engine, docs)}, facts)
         return
     tensors, facts = found
-    folder.compare(facts, key)
+    folder.compare(facts, {name: value for name, value in key.items() if not is_versioned(name)})
     known = {doc.key: doc for doc in engine.docs if doc.key in facts["witnesses"]}
     if known.keys() != set(facts["witnesses"]):
         raise folder.refusal("some of its documents are missing or changed")
@@ -55,6 +62,7 @@ def admit(folder: Folder, engine: Engine, key: Mapping[str, Any], **notes: Any) 
     narrow = any(compute_dtype(p).itemsize < 4 for p in engine.model.parameters())
     if not torch.allclose(now, tensors["testimony"], rtol=0.05 if narrow else 1e-3, atol=1e-6):
         raise folder.refusal("the loss or the model's configuration changed")
+    folder.compare(facts, {name: value for name, value in key.items() if name in facts})
 
 
 def _testimony(engine: Engine, docs: Sequence[Document]) -> Tensor:

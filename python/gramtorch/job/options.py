@@ -53,8 +53,12 @@ class Options:
             raise ValueError(f"by: expected 'module', 'layer' or None, got {self.by!r}")
         if self.storage not in (None, "bfloat16"):
             raise ValueError(f"storage: expected 'bfloat16' or None, got {self.storage!r}")
-        if self.project is not None and not (isinstance(self.project, int) and self.project > 0):
-            raise ValueError(f"project: expected a number of dimensions, got {self.project!r}")
+        if self.project is not None and not (
+            isinstance(self.project, int) and 0 < self.project <= 1 << 30
+        ):
+            raise ValueError(
+                f"project: expected a number of dimensions up to 2^30, got {self.project!r}"
+            )
         if self.project and self.by:
             raise ValueError("by: expected None with `project`, which mixes the parameters")
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from gramtorch.data.documents import Docs, Document
+from gramtorch.files import drafts
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
 from gramtorch.job import identity, planner, streaming, tiling
@@ -25,14 +26,12 @@ from gramtorch.models import structure
 from gramtorch.passes import budget
 from gramtorch.passes.engine import Engine, open_engine
 from gramtorch.passes.gradients import Gradients
-from gramtorch.preconditioners import fit, resolve
+from gramtorch.preconditioners import fit, make_room, resolve
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.ranks import open_team
 
 _LONG_SECONDS = 60
 _TORCH_BYTES = 80 << 20  # code and caches that a first pass brings in
-# Activations are estimated, so a smaller overrun is no cause to refuse a job.
-_SLACK = 256 << 20
 
 
 @contextmanager
@@ -80,6 +79,7 @@ class Job:
         if folder and stored:
             folder.compare(stored, self._key)
             engine.lay_out(stored["factored"])
+        make_room(engine, self._source)
         engine.budget.favour_gradients()
         engine.budget.reserve(result, "the result")
         # A tile is formed before it is put in place, and a preconditioner has a few vectors.
@@ -89,11 +89,6 @@ class Job:
         extra = 3 * tile + vectors * 4 * sum(block.param.numel() for block in engine.schema)
         extra += min(_TORCH_BYTES, engine.budget.total // 4)
         extra += max(engine.budget.least - engine.budget.activations, 0)
-        if self._options.memory is not None and engine.budget.least > engine.budget.total + _SLACK:
-            raise MemoryError(
-                f"memory: expected over {engine.budget.least:,} bytes, which the longest "
-                f"document's activations take, got {engine.budget.total:,}"
-            )
         engine.budget.room -= min(extra, engine.budget.room - 2 * engine.budget.largest)
 
         device, spill = engine.schema.like.device, Path(tempfile.gettempdir()).resolve()
@@ -166,8 +161,9 @@ class Job:
         elif store:
             home = store.folder
         elif self._plan.keep == "disk":
-            spill = tempfile.TemporaryDirectory(prefix="gramkernels-")
-            home = Folder(self._stack.enter_context(spill), FORMAT)
+            parent = Path(tempfile.gettempdir())
+            drafts.sweep(parent, "gramkernels-")
+            home = Folder(self._stack.enter_context(drafts.scratch(parent, "gramkernels-")), FORMAT)
         dtype = torch.bfloat16 if self._options.storage else features.schema.dtype
         id_of = store.ids.__getitem__ if store else lambda doc: f"{doc.source} {doc.index}"
         transfers = self._stack.enter_context(open_transfers(self.shape.like.device))
@@ -186,7 +182,13 @@ class Job:
 
         def admit() -> None:
             self._stack.enter_context(folder.writing())
-            identity.admit(folder, engine, self._key, factored=factored, keep=self._plan.keep)
+            identity.admit(
+                folder,
+                engine,
+                self._key | identity.of_code(engine),
+                factored=factored,
+                keep=self._plan.keep,
+            )
 
         engine.team.first(admit)
         if not all(engine.team.each(lambda: folder.manifest() is not None)):

@@ -12,7 +12,7 @@ from torch import Tensor
 import gramkernels
 from gramkernels.memory import float64_device, to_device
 from gramtorch.files import gramfile
-from gramtorch.files.tensorfile import drafted
+from gramtorch.files.drafts import drafted
 from gramtorch.job.features import Tile
 
 _CPU = torch.device("cpu")
@@ -49,13 +49,15 @@ def table(shape: Shape, tiles: Iterable[Tile]) -> dict[str, Tensor]:
     return parts
 
 
-def write(path: Path, facts: Mapping[str, Any], shape: Shape, tiles: Iterable[Tile]) -> None:
+def write(
+    path: Path, facts: Mapping[str, Any], shape: Shape, tiles: Iterable[Tile], overwrite: bool
+) -> None:
     """A Gram file. safetensors writes only whole tensors, so the rows are put in place here."""
     size = shape.like.itemsize
     entry = {"dtype": f"F{8 * size}", "shape": shape[:2], "data_offsets": [0, shape.nbytes]}
     header = json.dumps({"__metadata__": gramfile.FORMAT.metadata(facts), "gram": entry}).encode()
     header += b" " * (-len(header) % 8)
-    with drafted(path) as draft, draft.open("wb") as file:
+    with drafted(path, overwrite=overwrite) as draft, draft.open("wb") as file:
         start = file.write(len(header).to_bytes(8, "little") + header)
         for _, rows, cols, values in _blocks(tiles, _CPU):
             cols, order = cols.sort()

@@ -1,8 +1,10 @@
 """One side stays in memory, a group at a time, while the other's gradients stream past it."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gramtorch.data.documents import Document
+from gramtorch.job import tiling
 from gramtorch.job.features import Features, Tile
 from gramtorch.passes.budget import runs_within
 from gramtorch.passes.gradients import Gradients
@@ -14,9 +16,10 @@ def in_memory(
     """With all the documents' gradients `held`. Queries stream past them."""
     rows = features.prepare(held)
     if queries is None:
-        yield _tile(features, rows, None, False)
+        yield from _square(features, rows)
     else:
-        yield from (_tile(features, rows, cols, False) for cols in features.stream(queries))
+        for cols in features.stream(queries):
+            yield from _strips(features, rows, cols, False)
 
 
 def streamed(
@@ -34,17 +37,30 @@ def streamed(
     def tiles(group: Sequence[Document], runs: Iterable[Sequence[Document]]) -> Iterator[Tile]:
         held = features.gather(group)
         if cols is None and team.rank == 0:
-            yield _tile(features, held, None, False)
+            yield from _square(features, held)
         for run in runs:
             for batch in features.stream(team.share(run, lambda doc: doc.length)):
-                keep(tile := _tile(features, batch, held, cols is None))
-                yield tile
+                for tile in _strips(features, batch, held, cols is None):
+                    keep(tile)
+                    yield tile
 
     room = features.engine.budget.group_room
     for group in runs_within(cols or rows[0], room, features.schema.nbytes) if any(rows) else ():
         done += len(group)
         work = tiles(group, rows if cols else [rows[0][done:]])
         yield from team.collect(work if team.size == 1 else map(Tile.on_cpu, work))
+
+
+def _square(features: Features, held: Gradients) -> Iterator[Tile]:
+    """These documents against themselves, a pair of bands at a time."""
+    for rows, cols in itertools.combinations_with_replacement(held.bands(tiling.BAND_DOCS), 2):
+        yield _tile(features, rows, None if cols is rows else cols, cols is not rows)
+
+
+def _strips(features: Features, rows: Gradients, cols: Gradients, mirrored: bool) -> Iterator[Tile]:
+    """Tiles of whole rows, each no larger than that of two bands."""
+    for band in rows.bands(max(tiling.BAND_DOCS**2 // len(cols.docs), 1)):
+        yield _tile(features, band, cols, mirrored)
 
 
 def _tile(features: Features, rows: Gradients, cols: Gradients | None, mirrored: bool) -> Tile:

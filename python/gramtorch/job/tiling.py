@@ -4,8 +4,8 @@ A panel is a few columns of a whole band, so a band may be far larger than memor
 each panel goes to one rank, which multiplies it for all the band's documents.
 """
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,21 +29,27 @@ _PANEL_BYTES, _GPU_PANEL_BYTES = 64 << 20, 4 << 30
 def tiled(features: Features, shelf: Shelf, store: Store | None) -> Iterator[Tile]:
     """The store's tiles, then the others. Features that are on the shelf already are used."""
     engine, team, square = features.engine, features.engine.team, features.engine.queries is None
-    finished = set[tuple[frozenset[int], frozenset[int]]]()
+    finished = list[tuple[set[int], set[int]]]()
     for tile in store.tiles() if store else ():
-        pair = frozenset(tile.rows), frozenset(tile.cols)
-        finished.update([pair, pair[::-1]] if tile.mirrored else [pair])
+        pair = set(tile.rows), set(tile.cols)
+        finished += [pair, pair[::-1]] if tile.mirrored else [pair]
         yield tile
-    rows = _bands(features, engine.docs, {pair[0] for pair in finished})
-    pairs: Iterable[tuple[Band, Band]] = itertools.combinations_with_replacement(rows, 2)
+    rows = cols = _bands(features, engine.docs, [pair[0] for pair in finished])
     if engine.queries:
-        cols = _bands(features, engine.queries, {pair[1] for pair in finished})
-        pairs = itertools.product(rows, cols)
-    todo = [(a, b) for a, b in pairs if not finished or (_indices(a), _indices(b)) not in finished]
+        cols = _bands(features, engine.queries, [pair[1] for pair in finished])
+    todo: list[tuple[Band, Band]] = []
+    for i, band in enumerate(rows):
+        done = set[int]().union(*(others for own, others in finished if band[0].index in own))
+        # The bands of many small appends share one tile, so files grow only with the appends.
+        others = [d for own in (cols[:i] if square else cols) for d in own if d.index not in done]
+        todo += [(band, own) for own in _runs(features, others)]
+        todo += [(band, band)] * (square and band[0].index not in done)
 
     shelved = set().union(*team.each(lambda: set(map(shelf.id_of, shelf.places))))
-    wanted = {id(band): band for pair in todo for band in pair}.values()
-    missing = ([doc for doc in band if shelf.id_of(doc) not in shelved] for band in wanted)
+    wanted = {
+        doc for pair in todo for band in pair for doc in band if shelf.id_of(doc) not in shelved
+    }
+    missing = ([doc for doc in band if doc in wanted] for band in (rows if square else rows + cols))
     shares = (team.share(docs, lambda doc: doc.length) for docs in missing)
     team.for_each((batch for docs in shares for batch in features.stream(docs)), shelf.put)
     team.each(shelf.wait)
@@ -56,24 +62,25 @@ def tiled(features: Features, shelf: Shelf, store: Store | None) -> Iterator[Til
         yield tile
 
 
-def _indices(band: Band) -> frozenset[int]:
-    return frozenset(doc.index for doc in band)
+def _bands(features: Features, docs: list[Document], old: list[set[int]]) -> list[Band]:
+    """Groups that every stored tile has wholly or not at all, then bands of the new documents."""
+    sides = defaultdict(list)
+    for number, side in enumerate(old):
+        for index in side:
+            sides[index].append(number)
+    groups = defaultdict(list)
+    for doc in docs:
+        groups[tuple(sides[doc.index])].append(doc)
+    new = groups.pop((), [])
+    return [*groups.values(), *_runs(features, new)]
 
 
-def _bands(features: Features, docs: list[Document], old: set[frozenset[int]]) -> list[Band]:
-    """Those that stored tiles have, then new ones.
-
-    A factored block is read whole, so a band has no more tokens than the widest one allows.
-    """
-    taken = set[int]().union(*old)
-    new = [doc for doc in docs if doc.index not in taken]
+def _runs(features: Features, docs: list[Document]) -> Iterator[Band]:
+    """A factored block is read whole, so a band has no more tokens than the widest one allows."""
     widths = [sum(block.shape) for block in features.schema if block.columns is None]
     token = max(widths, default=0) * features.schema.dtype.itemsize
     room = features.engine.budget.room // 6
-    return [
-        *([docs[i] for i in band] for band in sorted(map(sorted, old))),
-        *runs_within(new, room, lambda doc: doc.length * token, BAND_DOCS),
-    ]
+    return runs_within(docs, room, lambda doc: doc.length * token, BAND_DOCS)
 
 
 def _multiply(

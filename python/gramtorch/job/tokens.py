@@ -9,10 +9,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gramtorch.data.batches import Batch, group
 from gramtorch.data.documents import IGNORED, Docs, Document
-from gramtorch.passes.engine import Progress, open_engine
+from gramtorch.models import structure
+from gramtorch.models.patching import replaced
+from gramtorch.passes.engine import Engine, Progress, open_engine
+from gramtorch.passes.footprint import Footprint
 from gramtorch.passes.gradients import formed
 from gramtorch.passes.losses import Loss
-from gramtorch.preconditioners import Precond, fit, resolve
+from gramtorch.preconditioners import Precond, fit, make_room, resolve
 
 
 def token_scores(
@@ -37,14 +40,18 @@ def token_scores(
     options: Any = {"reduction": reduction, "truncate": truncate, "progress": progress}
     options["precision"] = precision
     with open_engine(model, docs, [query], loss_fn=None, memory=memory, **options) as engine:
+        make_room(engine, source)
+        engine.budget.set_aside(
+            4 * sum(b.param.nbytes for b in engine.schema), "the query's gradient"
+        )
+        engine.budget.refit(_twice_differentiated(engine))
         roots = (fit(engine, source) if isinstance(source, str) else source).bind(engine.schema)
         gradient = engine.gather(engine.queries or [])
         direction = {
             block.param: roots.precondition(block, formed(gradient.held(block)))
             for block in engine.schema
         }
-        # Batches of one length need no padding. A second derivative takes several times the memory.
-        tokens = max(engine.budget.batch_tokens // 4, 1)
+        tokens = engine.budget.batch_tokens  # Batches of one length need no padding.
         most = tokens if engine.route.batched else 1
         scores: dict[Document, Tensor] = {}
         for batch in group(engine.docs, tokens=tokens, most=most, packed=False, regime=int):
@@ -54,6 +61,14 @@ def token_scores(
         return [scores[doc] for doc in engine.docs]
 
 
+def _twice_differentiated(engine: Engine) -> Footprint:
+    """A second derivative keeps several times the activations, logits and attention scores."""
+    own, config = engine.budget.footprint, structure.text_config(engine.model)
+    logits = 32 * (engine.route.loss.limits.vocabulary or 0)
+    scores = 16 * (getattr(config, "num_attention_heads", None) or 0) * (own.blocks + 2)
+    return Footprint(4 * own.layers + logits, 0, 0, 0, 0, scores)
+
+
 def _along(
     loss: Loss, docs: Sequence[Document], direction: dict[Tensor, Tensor]
 ) -> Iterator[tuple[Document, Tensor]]:
@@ -61,7 +76,11 @@ def _along(
 
     The gradient of Σ w_t l_t is linear in w, so differentiating it by w gives them all at once.
     """
-    with sdpa_kernel(SDPBackend.MATH):  # The fused attention kernels have no second derivative.
+    # The fused attention kernels have no second derivative.
+    config = structure.text_config(loss.model)
+    fused = config is not None and config._attn_implementation not in ("eager", "sdpa")
+    plain = [(vars(config), "_attn_implementation_internal", "eager")] if fused else []
+    with sdpa_kernel(SDPBackend.MATH), replaced(plain):
         batch = Batch(docs, packed=False)
         losses, counts = loss.by_token(batch, {})
     weights = torch.ones_like(losses, requires_grad=True)
@@ -73,7 +92,16 @@ def _along(
         total = torch.stack(
             [(g.flatten() * d.flatten().to(g.device)).sum().to(loss.device) for g, d in pairs]
         ).sum()
-        (derivatives,) = torch.autograd.grad(total, weights)
+        derivatives = torch.zeros_like(weights)
+        if total.requires_grad:
+            (derivatives,) = torch.autograd.grad(total, weights, materialize_grads=True)
+    # `total` took only first derivatives, so it shows a layer that has dropped the second.
+    slack = max(1e-3, 16 * loss.rounding) * (derivatives.abs().sum() + total.abs().to(derivatives))
+    if (derivatives.sum() - total.to(derivatives)).abs() > slack:
+        raise ValueError(
+            "model: expected layers with second derivatives, got token scores that do not add up "
+            "to their documents' scores. Load the model without its custom kernels."
+        )
     parts = (values.split(counts.tolist()) for values in (losses.detach(), derivatives))
     for doc, fields, own_losses, own in zip(docs, batch.fields, *parts, strict=True):
         if not (own_losses.isfinite().all() and own.isfinite().all()):

@@ -1,7 +1,9 @@
 """Temporary changes to a user's model. Each is undone on the way out, also after an error."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,21 +12,67 @@ from torch import Tensor, nn
 _ABSENT = object()
 
 
+_Undo = list[tuple[MutableMapping[str, Any], str, Any]]
+# What is still to be undone in this thread's job. Ctrl-C can keep a context from ever exiting.
+_open: ContextVar[list[_Undo] | None] = ContextVar("gramkernels_patches", default=None)
+_turns = threading.Condition()
+_owners: dict[int, int] = {}  # the thread that has borrowed each module, both by id
+
+
 @contextmanager
 def replaced(changes: Iterable[tuple[MutableMapping[str, Any], str, Any]]) -> Iterator[None]:
     """Set mapping[key] = value for each change."""
-    before = []
+    before: _Undo = []
+    if (pending := _open.get()) is not None:
+        while pending and not pending[-1]:
+            pending.pop()
+        pending.append(before)
     try:
         for mapping, key, value in changes:
             before.append((mapping, key, mapping.get(key, _ABSENT)))
             mapping[key] = value
         yield
     finally:
-        for mapping, key, value in reversed(before):
-            if value is _ABSENT:
-                del mapping[key]
-            else:
-                mapping[key] = value
+        _undo([before])
+
+
+def _undo(records: list[_Undo]) -> None:
+    """Undo all of them, the latest first. Ctrl-C waits until that is done."""
+    try:
+        for record in reversed(records):
+            while record:
+                mapping, key, value = record[-1]
+                if value is not _ABSENT:
+                    mapping[key] = value
+                elif key in mapping:
+                    del mapping[key]
+                record.pop()
+    except KeyboardInterrupt:
+        _undo(records)
+        raise
+
+
+@contextmanager
+def reserved(model: nn.Module) -> Iterator[None]:
+    """Wait until no other thread's job uses these modules, and leave no patch on them."""
+    modules, me = set(map(id, model.modules())), threading.get_ident()
+    pending: list[_Undo] = []
+    taken, token = set[int](), _open.set(pending)
+    try:
+        with _turns:
+            _turns.wait_for(lambda: all(_owners.get(own, me) == me for own in modules))
+            taken = modules - _owners.keys()
+            _owners.update(dict.fromkeys(taken, me))
+        yield
+    finally:
+        try:
+            _undo(pending)
+            _open.reset(token)
+        finally:
+            with _turns:
+                for own in taken:
+                    _owners.pop(own, None)
+                _turns.notify_all()
 
 
 def forwards(functions: Mapping[nn.Module, Callable[..., Any]]) -> Any:

@@ -90,6 +90,23 @@ def lora_layers(model: nn.Module) -> Iterator[tuple[Any, LoraPair]]:
                 yield layer, LoraPair(a, b, float(scale))
 
 
+def check_unsharded(model: nn.Module) -> None:
+    """A pass of ours would leave FSDP's hooks in a state in which the model no longer trains."""
+    kinds = "FSDPModule", "FullyShardedDataParallel"
+    sharded = tuple(filter(None, (loaded_class("torch.distributed.fsdp", kind) for kind in kinds)))
+    if sharded and any(isinstance(module, sharded) for module in model.modules()):
+        raise ValueError(
+            "model: expected whole weights, got a model that FSDP has sharded. "
+            "Load a checkpoint of it into a plain model."
+        )
+
+
+def depends_on_batch(model: nn.Module) -> bool:
+    """bitsandbytes' 8-bit layers choose their outlier columns from all the rows that they get."""
+    kind = loaded_class("bitsandbytes.nn", "Linear8bitLt")
+    return any(isinstance(module, kind) for module in model.modules())
+
+
 def blocks(model: nn.Module) -> list[nn.Module]:
     """The repeated layers, which can each run again in place of keeping their activations."""
     if isinstance(model, nn.ModuleList) and len(model) > 1:

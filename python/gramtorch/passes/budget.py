@@ -17,6 +17,8 @@ _BATCH_TOKENS = {"cpu": 600}
 _GPU_BATCH_TOKENS, _BUSY_TOKENS = 16384, 2048
 # One document may take this share of the budget before its blocks are recomputed.
 _KEPT_SHARE = 0.7
+# torch's own code and caches take this much, so estimates need not be kept any closer.
+_SLACK = 24 << 20
 # A container's limit, what it uses, and the statistic of the file cache that it could drop.
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -70,25 +72,53 @@ class Budget:
     """`room` is what is left for gradients, beside a batch's activations."""
 
     def __init__(
-        self, total: int, schema: Schema, docs: Sequence[Document], footprint: Footprint
+        self,
+        total: int,
+        schema: Schema,
+        docs: Sequence[Document],
+        footprint: Footprint,
+        strict: bool = False,
     ) -> None:
-        self.total, self._schema, self._count = total, schema, len(docs)
+        """A `strict` budget is the user's own, and refuses a document that it has no room for."""
+        self.total, self._schema, self._count, self._strict = total, schema, len(docs), strict
         self.largest = max(map(schema.nbytes, docs))
-        self._per_token = footprint.per_token
-        usable = total - min(footprint.fixed, total // 2)
+        self._lengths = {doc.length for doc in docs}
+        self._per_feature_token = sum(map(schema.nbytes, docs)) // sum(d.length for d in docs)
+        self._usable = total - min(footprint.fixed, total // 2)
+        self.batch_tokens, self.activations, self.room = 0, 0, self._usable
+        self.refit(footprint)
+
+    def refit(self, footprint: Footprint) -> None:
+        """Size the batches for passes with this footprint."""
+        self.footprint, own = footprint, footprint.at_length(max(self._lengths))
+        self._per_token = own.per_token
         #: A longer document has its blocks recomputed, unless a batch has room for it.
         self.longest_kept = math.inf
-        if footprint.recomputed < self._per_token:
-            self.longest_kept = int(_KEPT_SHARE * usable) // self._per_token
+        if own.recomputed < own.per_token:
+            self.longest_kept = int(_KEPT_SHARE * self._usable) // own.per_token
         #: The activations of the document that needs most, which no batch can split.
         self.least = max(
-            doc.length
-            * (footprint.recomputed if doc.length > self.longest_kept else self._per_token)
-            for doc in docs
+            length * (own.recomputed if length > self.longest_kept else own.per_token)
+            for length in self._lengths
         )
-        self._per_feature_token = sum(map(schema.nbytes, docs)) // sum(d.length for d in docs)
-        self.batch_tokens, self.activations, self.room = 0, 0, usable
-        self._size_batches(usable // 3, usable // 6)
+        if self._strict and self.least > self.total + _SLACK:
+            raise MemoryError(
+                f"memory: expected over {self.least:,} bytes, which the longest document's "
+                f"activations take, got {self.total:,}"
+            )
+        self._size_batches(self._usable // 3, self._usable // 6)
+
+    def set_aside(self, nbytes: int, what: str) -> None:
+        """Like `reserve`, for an estimate: a small overrun is no cause to refuse the job."""
+        if nbytes > self.room + self.activations - self.least - 2 * self.largest + _SLACK:
+            needed = self.total - self.room - self.activations + self.least + 2 * self.largest
+            raise MemoryError(
+                f"memory: expected at least {needed + nbytes:,} bytes, got {self.total:,}. "
+                f"It takes {nbytes:,} for {what}."
+            )
+        if nbytes > self.room - 2 * self.largest:
+            self._size_batches(self.room + self.activations - nbytes - 2 * self.largest, 0)
+        self.room -= max(min(nbytes, self.room - 2 * self.largest), 0)
 
     def favour_gradients(self) -> None:
         """Give a GPU's batches only what keeps it busy, until the plan shows what is left."""

@@ -45,9 +45,14 @@ class Collector(Receiver):
         #: gradient past their tap. With either, a batch of several documents is void.
         self.confused: set[nn.Module] = set()
         self.strays: set[Tensor] = set()
+        #: If it is set, it gets one layer's signals for each shape and type.
+        self.samples: dict[object, tuple[Block, Factors]] | None = None
         self._writer = FeatureWriter(dense)
         self._written: set[Block] = set()
         self._uses: dict[Block, list[Factors]] = defaultdict(list)
+
+    def forget(self) -> None:
+        self._written.clear()
 
     def bounds(self, module: nn.Module, shape: Sequence[int]) -> list[int] | None:
         bounds = self.batch.bounds(shape)
@@ -59,6 +64,8 @@ class Collector(Receiver):
         """Add left.T @ right over each document's rows. The uses of a shared weight add up."""
         block, dense = self.schema.blocks[param], self._dense
         factors = Factors(left.to(dense.device), right.to(dense.device), bounds)
+        if self.samples is not None:
+            self.samples[left.shape[1], right.shape[1], left.dtype, right.dtype] = block, factors
         if block.columns is None:
             self._uses[block].append(factors)
         elif block in self._written:

@@ -1,6 +1,7 @@
 """Runs documents through a model by the checked route, a batch at a time."""
 
 import math
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ import gramkernels
 from gramtorch.data import batches, documents
 from gramtorch.data.documents import Docs, Document
 from gramtorch.models import structure
-from gramtorch.models.patching import borrowed
+from gramtorch.models.patching import borrowed, reserved
 from gramtorch.models.precision import at_precision
 from gramtorch.passes.budget import Budget, total_bytes
 from gramtorch.passes.collector import Receiver
@@ -52,17 +53,20 @@ class Engine:
         self.model, self.team = route.loss.model, team
         self._regime, self._too_many_tokens = _regime(self.model), math.inf
         self._too_long = math.inf  # Documents this long have run out of memory on their own.
-        self._params = params
+        self._params, self._strict, self._alone = params, memory is not None, False
         device = next(iter(params.values())).device
         total = total_bytes(memory, device, team.neighbours)
         self._total = min(team.each(lambda: total))
         everything = docs + (queries or [])
         footprint = estimate(self.model, keeps_logits=route.head is None)
         # On a GPU, or with a budget of the user's own, it is worth a short pass to measure it.
-        if memory is not None or device.type != "cpu":
+        eager = getattr(structure.text_config(self.model), "_attn_implementation", "") == "eager"
+        if memory is not None or device.type != "cpu" or eager:
             probe = probe_documents(route.loss, everything)[: 3 if route.batched else 1]
-            saved = route.saved_bytes(probe) // sum(doc.length for doc in probe)
-            footprint = footprint.measured(saved, lean=bool(route.lean))
+            saved, squares = route.saved_bytes(probe)
+            pairs = len(probe) * max(doc.length for doc in probe) ** 2
+            per_token = (saved - squares) // sum(doc.length for doc in probe)
+            footprint = footprint.measured(per_token, squares // pairs, lean=bool(route.lean))
         self._footprint = max(team.each(lambda: footprint))
         schema = route.schema(params, sum(doc.length for doc in everything) / len(everything))
         self.lay_out(team.first(lambda: [b.name for b in schema if b.columns is None]))
@@ -71,7 +75,7 @@ class Engine:
         """Hold the gradients of these parameters as `Factors`, and the others' dense."""
         params, everything = self._params, self.docs + (self.queries or [])
         self.schema = Schema(params, {params[name] for name in factored})
-        self.budget = Budget(self._total, self.schema, everything, self._footprint)
+        self.budget = Budget(self._total, self.schema, everything, self._footprint, self._strict)
 
     def hold_share(self) -> list[Gradients]:
         """The gradients of this rank's share of the documents, by batch."""
@@ -180,7 +184,7 @@ class Engine:
             batches.group(
                 docs,
                 tokens=max(int(min(self.budget.batch_tokens, self._too_many_tokens - 1)), 1),
-                most=(most or self.budget.batch_docs) if route.batched else 1,
+                most=(most or self.budget.batch_docs) if route.batched and not self._alone else 1,
                 packed=route.name == "packed",
                 regime=self._regime,
             )
@@ -191,7 +195,7 @@ class Engine:
     ) -> Gradients:
         """A batch that fails, runs out of memory or is not finite runs again in halves."""
         tokens, gradients = sum(doc.length for doc in docs), None
-        if tokens < self._too_many_tokens or len(docs) == 1:
+        if (tokens < self._too_many_tokens and not self._alone) or len(docs) == 1:
             discard = partial(settle, False) if settle else lambda: None
             with suppress(_TooLargeError), self._watching(docs):
                 gradients = self._attempt(self._route_for(route, docs), docs, dense, discard)
@@ -212,6 +216,14 @@ class Engine:
         self, route: Route, docs: Sequence[Document], dense: Tensor, discard: Callable[[], None]
     ) -> Gradients | None:
         outcome = route.run(self.schema, docs, dense, discard=discard)
+        if outcome.misplaced:
+            self._alone = True
+            warnings.warn(
+                "The model or its loss moves documents about in a batch, or mixes them. Taking a "
+                "more general path, which is exact but slower: one document at a time.",
+                gramkernels.SlowPathWarning,
+                stacklevel=2,
+            )
         if outcome.attributed and outcome.gradients.finite(outcome.losses.to(dense.device)):
             return outcome.gradients
         if len(docs) == 1:
@@ -236,7 +248,8 @@ def open_engine(
 ) -> Iterator[Engine]:
     """Check the documents, borrow the model, and choose its route."""
     model = structure.unwrap(model)
-    with at_precision(model, precision), ExitStack() as stack:
+    structure.check_unsharded(model)
+    with reserved(model), at_precision(model, precision), ExitStack() as stack:
         params, loss = structure.trainable(model), Loss(model, reduction, loss_fn)
         stack.enter_context(borrowed(model, params.values()))
         rules = {"causal": loss.causal, "truncate": truncate}

@@ -20,6 +20,11 @@ class Footprint(NamedTuple):
     blocks: int  # how many blocks could be recomputed
     block_input: int
     fixed: int  # the split terms of the largest weight
+    pairs: int = 0  # for each token of the same document: attention's scores or its mask
+
+    def at_length(self, length: int) -> "Footprint":
+        """For documents of up to so many tokens."""
+        return self._replace(layers=self.layers + self.pairs * length, pairs=0)
 
     @property
     def per_token(self) -> int:
@@ -33,12 +38,15 @@ class Footprint(NamedTuple):
         kept = self.blocks * self.block_input + 2 * self.layers // self.blocks
         return min(kept, self.layers) + self.head
 
-    def measured(self, saved: int, *, lean: bool) -> "Footprint":
-        """Corrected by the bytes that a real pass `saved` for each token."""
+    def measured(self, saved: int, pairs: int, *, lean: bool) -> "Footprint":
+        """Corrected by the bytes that a real pass `saved` for each token, and for each pair."""
         peak = saved * (_LEAN_PEAK_OVER_SAVED if lean else _PEAK_OVER_SAVED)
         if lean:  # The backward pass of one block, which matters in a shallow model.
             peak += saved / max(self.blocks, 1)
-        return self._replace(layers=max(self.layers // 2, int(peak)))
+        # While one block's scores are made or differentiated, they exist four times over.
+        pairs += 4 * pairs // max(self.blocks, 1)
+        pairs = max(pairs, 0 if lean else self.pairs)
+        return self._replace(layers=max(self.layers // 2, int(peak)), pairs=pairs)
 
 
 def estimate(model: nn.Module, *, keeps_logits: bool) -> Footprint:
@@ -62,7 +70,9 @@ def estimate(model: nn.Module, *, keeps_logits: bool) -> Footprint:
     hidden = getattr(structure.text_config(model), "hidden_size", None)
     block_input = 4 * (hidden or max(map(min, shapes), default=0))
     blocks = len(structure.blocks(model))
-    return Footprint(layers, logits // cross_entropy.ROW_PARTS, blocks, block_input, fixed)
+    # Outside our kernel, a window takes a dense mask, which each block keeps in float32.
+    masks = (4 * blocks + 8) * bool(getattr(structure.text_config(model), "sliding_window", None))
+    return Footprint(layers, logits // cross_entropy.ROW_PARTS, blocks, block_input, fixed, masks)
 
 
 def _shape(layer: Any) -> tuple[int, int]:

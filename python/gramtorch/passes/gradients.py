@@ -145,6 +145,22 @@ class Gradients:
             stop = start + step
             yield held.part(start, stop) if isinstance(held, Factors) else held[start:stop]
 
+    def select(self, rows: Sequence[int]) -> "Gradients":
+        """Some of the documents. Those of a `range` share this memory."""
+        if isinstance(rows, range):
+            factored = {b: held.part(rows.start, rows.stop) for b, held in self.factored.items()}
+            dense = self.dense[rows.start : rows.stop]
+        else:
+            parts = {b: [held.part(i, i + 1) for i in rows] for b, held in self.factored.items()}
+            factored = {block: Factors.chain(own) for block, own in parts.items()}
+            dense = self.dense[to_device(rows, self.dense.device)]
+        return Gradients(self.schema, [self.docs[i] for i in rows], dense, factored)
+
+    def bands(self, size: int) -> list["Gradients"]:
+        """Runs of at most `size` documents."""
+        count = len(self.docs)
+        return [self.select(range(i, min(i + size, count))) for i in range(0, count, size)]
+
     def take(self, part: "Part") -> Tensor | Factors:
         return self.dense[:, part.columns] if part.block is None else self.factored[part.block]
 

@@ -1,13 +1,14 @@
 """One loss a document: next-token cross-entropy, or the user's own."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gramkernels.layers.matmul import compute_dtype
+from gramkernels.layers.matmul import allows_tf32, compute_dtype
 from gramkernels.memory import to_device
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import IGNORED
@@ -42,11 +43,21 @@ class Loss:
     def causal(self) -> bool:
         return self.loss_fn is None
 
+    @cached_property
+    def rounding(self) -> float:
+        """The relative error of one matrix product in the model's least precise type."""
+        eps = max(torch.finfo(dtype).eps for dtype in self._dtypes)
+        eps = max(eps, 1e-3) if allows_tf32(self.device) else eps
+        return eps / 2 if eps > 1e-6 else 3 * eps
+
+    @cached_property
+    def _dtypes(self) -> set[torch.dtype]:
+        kinds = {(p.dtype, p.device): p for p in self.model.parameters() if p.is_floating_point()}
+        return set(map(compute_dtype, kinds.values()))
+
     def reset_scale(self) -> float:
         """float16 gradients would underflow, so the loss is multiplied by `scale` for them."""
-        kinds = {(p.dtype, p.device): p for p in self.model.parameters() if p.is_floating_point()}
-        narrow = any(compute_dtype(param) == torch.float16 for param in kinds.values())
-        self.scale = _FLOAT16_SCALE if narrow else 1.0
+        self.scale = _FLOAT16_SCALE if torch.float16 in self._dtypes else 1.0
         return self.scale
 
     def lower_scale(self) -> bool:

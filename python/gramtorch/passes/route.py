@@ -16,9 +16,9 @@ from gramtorch.data.documents import Document
 from gramtorch.models import structure
 from gramtorch.models.patching import forwards, own_forward
 from gramtorch.models.precision import stored
-from gramtorch.passes import attention
+from gramtorch.passes import attention, attribution
 from gramtorch.passes.collector import Collector, Receiver
-from gramtorch.passes.gradients import Gradients, Schema
+from gramtorch.passes.gradients import Gradients, Products, Schema
 from gramtorch.passes.head import find_head
 from gramtorch.passes.lean import Forwards, fused_forwards
 from gramtorch.passes.linear import LinearTap
@@ -30,11 +30,12 @@ class Outcome(NamedTuple):
     losses: Tensor
     gradients: Gradients
     collector: Collector
+    misplaced: bool = False  # whether rows turned out to hold other documents' gradients
 
     @property
     def attributed(self) -> bool:
         """Whether every gradient went to its own document."""
-        return not (self.collector.confused or self.collector.strays)
+        return not (self.collector.confused or self.collector.strays or self.misplaced)
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,27 @@ class Route:
         """One forward and one backward pass, of all the losses or `only` of one document's.
 
         If the loss scale makes a gradient overflow, `discard` is called and they run again.
+        Where a `loss_fn` may have moved rows about, one more backward pass checks their owners.
         """
         batch = Batch(docs, packed=self.name == "packed")
         while True:
             collector = Collector(schema, batch, dense)
+            collector.samples, trial = None if only is None else {}, None
             for block in schema:
                 block.param.grad = None
             with self._forward(batch, collector) as losses:
+                if only is None and len(docs) > 1 and self._is_doubtful(losses):
+                    weights = attribution.distinct_weights(losses)
+                    self._backward(losses @ weights, retain=True)
+                    trial = _squared_norms(collector.finish()), weights
+                    collector.forget()
+                    discard()
                 self._backward(losses.sum() if only is None else losses[only])
             outcome = Outcome(losses.detach(), collector.finish(), collector)
+            if trial and outcome.gradients.finite(trial[0]):
+                squares, narrow = _squared_norms(outcome.gradients), self.loss.rounding > 1e-5
+                alike = attribution.scaled_alike(squares, *trial, narrow=narrow)
+                outcome = outcome._replace(misplaced=not alike)
             if self.loss.scale == 1:
                 return outcome
             outcome.gradients.scale(dense.new_full((len(docs),), 1 / self.loss.scale))
@@ -94,8 +107,12 @@ class Route:
                 self._backward(losses.sum() * weight)
         return losses.detach()
 
-    def saved_bytes(self, docs: Sequence[Document]) -> int:
-        """What a forward pass keeps for the backward pass, but for weights and their copies."""
+    def saved_bytes(self, docs: Sequence[Document]) -> tuple[int, int]:
+        """What a forward pass keeps for the backward pass, but for weights and their copies.
+
+        The second figure is the part of it that has an entry for each pair of tokens.
+        """
+        square, squares = (max(doc.length for doc in docs),) * 2, set()
         shapes = {tuple(sorted(param.shape)) for param in self.loss.model.parameters()}
         storages = {}
 
@@ -103,6 +120,8 @@ class Route:
             plain = tensor.layout == torch.strided and stored(tensor) is tensor
             if plain and tuple(sorted(tensor.shape)) not in shapes:
                 storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+                if tensor.ndim > 2 and tensor.shape[-2:] == square and square[0] > 1:
+                    squares.add(tensor.untyped_storage().data_ptr())
 
         batch = Batch(docs, packed=self.name == "packed")
         watching = torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing)
@@ -111,7 +130,8 @@ class Route:
             pass
         for param in self.loss.model.parameters():
             storages.pop(stored(param).data_ptr(), None)
-        return sum(storage.nbytes() for storage in storages.values())
+        sizes = {address: storage.nbytes() for address, storage in storages.items()}
+        return sum(sizes.values()), sum(sizes.get(address, 0) for address in squares)
 
     @contextmanager
     def _forward(self, batch: Batch, receiver: Receiver) -> Iterator[Tensor]:
@@ -132,11 +152,20 @@ class Route:
                 arguments = stack.enter_context(packing)
             yield self.loss(batch, arguments, self.head)
 
-    def _backward(self, total: Tensor) -> None:
+    def _is_doubtful(self, losses: Tensor) -> bool:
+        return not self.loss.causal and attribution.moves_rows(losses)
+
+    def _backward(self, total: Tensor, *, retain: bool = False) -> None:
         if not total.requires_grad:
             raise ValueError("model: expected a loss that depends on a trainable parameter")
         with torch.autocast(self.loss.device.type, enabled=False):
-            (total if self.loss.scale == 1 else total * self.loss.scale).backward()
+            (total if self.loss.scale == 1 else total * self.loss.scale).backward(
+                retain_graph=retain
+            )
+
+
+def _squared_norms(gradients: Gradients) -> Tensor:
+    return Products(gradients.schema, {}, lambda block: "").squared_norms(gradients)
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -149,6 +178,7 @@ def ladder(loss: Loss) -> Iterator[Route]:
     head = find_head(model) if loss.causal else None
     names = ["packed"] if loss.causal and attention.can_pack(model) else []
     names += [] if getattr(loss.loss_fn, "unbatched", False) else ["padded"]
+    names = [] if structure.depends_on_batch(model) else names
     on_triton = backend_for(next(p for p in model.parameters() if p.requires_grad)) == "triton"
     lean = fused_forwards(model) if on_triton else None
     for name in names:

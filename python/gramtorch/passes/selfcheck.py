@@ -5,9 +5,10 @@ must match autograd's, and theirs must be zero: anything else has leaked between
 """
 
 import itertools
+import math
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,18 +16,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gramkernels import SlowPathWarning
-from gramkernels.layers.matmul import allows_tf32, compute_dtype
+import gramkernels
+from gramkernels import LinearSignals, SlowPathWarning
+from gramkernels.layers.matmul import allows_tf32
+from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
+from gramtorch.models import structure
+from gramtorch.models.patching import borrowed
+from gramtorch.models.precision import at_precision
+from gramtorch.passes import attribution
 from gramtorch.passes.gradients import Gradients, Products, Schema, formed
 from gramtorch.passes.head import HeadError
 from gramtorch.passes.losses import Loss, LossShapeError
-from gramtorch.passes.route import Route, ladder
+from gramtorch.passes.route import Outcome, Route, ladder
 
 _PROBE_TOKENS = 7
 _WIDENINGS = 6
 # On distilgpt2, autograd's own float32 sums over the vocabulary are up to 8e-5 from float64.
 _TOLERANCE = 2e-4
+_MOST_NOISE = 0.15
+_LARGEST_SAMPLE = 1 << 20  # entries of one gradient
 _DESCRIPTIONS = {
     "packed": "packed batches",
     "padded": "padded batches",
@@ -41,6 +50,7 @@ class _MismatchError(Exception):
 
 def choose_route(loss: Loss, params: dict[str, Tensor], docs: Sequence[Document]) -> Route:
     probe, general = _Probe(loss, params, docs), Route("autograd", loss)
+    probe.refuse_a_loss_of_the_batch()
     if not probe.is_telling():
         return general
     failures = []
@@ -71,7 +81,7 @@ def _describe(route: Route) -> str:
 
 class _Probe:
     def __init__(self, loss: Loss, params: dict[str, Tensor], docs: Sequence[Document]) -> None:
-        self._loss, self._params = loss, params
+        self._loss, self._params, self._given = loss, params, docs
         self._docs = probe_documents(loss, docs)
         self._mean_length = sum(doc.length for doc in docs) / len(docs)
         self._plain = Schema(params)
@@ -81,6 +91,25 @@ class _Probe:
     def is_telling(self) -> bool:
         """A zero or non-finite gradient shows nothing."""
         return bool(0 < self._norms.norm() < torch.inf)
+
+    def refuse_a_loss_of_the_batch(self) -> None:
+        """Such a loss, as with in-batch negatives, has no meaning for a document alone."""
+        loss, count = self._loss, len(self._docs)
+        if loss.causal or getattr(loss.loss_fn, "unbatched", False):
+            return
+        found = self._plain.like.new_zeros(1, dtype=self._plain.dtype)
+        # A loss that cannot take a batch at all is tried one document at a time.
+        with attribution.watching_outputs(loss.model, count) as reached, suppress(Exception):
+            losses = loss(Batch(self._docs, packed=False), {})
+            grads = torch.autograd.grad(losses[1], [*self._params.values()], allow_unused=True)
+            found = torch.stack(
+                [g.to_dense().abs().sum().to(found) for g in grads if g is not None]
+            )
+        if max(reached, default=0) > 1 or (not self._norms.any() and found.sum() > 0):
+            raise ValueError(
+                "loss_fn: expected a loss of one document alone, got one that uses the others in "
+                "its batch, as in-batch negatives do. Give each document its own negatives."
+            )
 
     def verify(self, route: Route) -> Route:
         """The route as it must be adjusted for this model. Raises if it is wrong even then."""
@@ -95,7 +124,8 @@ class _Probe:
                 route = replace(route, head=None)
                 continue
             if outcome.attributed:
-                self._compare(outcome.gradients, own)
+                _check_kernels(outcome)
+                self._compare(outcome.gradients, own, route)
                 return route
             taps = route.taps and route.taps.widened(
                 outcome.collector.confused, outcome.collector.strays
@@ -109,16 +139,35 @@ class _Probe:
         route = Route("autograd", self._loss)
         return route.run(self._plain, self._docs[1:2], self._plain.allocate(1)).gradients
 
-    def _compare(self, found: Gradients, own: int) -> None:
+    def _compare(self, found: Gradients, own: int, route: Route) -> None:
         (gram,) = Products(found.schema, {}, lambda block: "")(found).values()
         squares = gram.diagonal().tolist()
         kept = squares.pop(own)
         if not all(square <= 1e-12 * kept for square in squares):
             raise _MismatchError("documents in one batch affect each other")
         gap = max(self._gap(found, own), abs(kept**0.5 / float(self._norms.norm()) - 1))
-        # Only if that looks too large is the model's own rounding noise worth a pass to measure.
-        if not gap <= max(_TOLERANCE, 8 * self._rounding) and not gap <= 8 * self._noise:
+        if gap <= max(_TOLERANCE, 8 * self._loss.rounding):
+            return
+        # The model's own rounding noise is worth a pass to measure, but it excuses only so much.
+        if gap <= _MOST_NOISE and gap <= 8 * self._noise:
+            return
+        if not (self._loss.rounding > 1e-5 and gap < math.inf and self._holds_in_float32(route)):
             raise _MismatchError(f"the gradient is {gap:.1e} away from autograd's")
+
+    def _holds_in_float32(self, route: Route) -> bool:
+        """Verify the same route where rounding hides nothing. Quantised weights rule that out."""
+        model, old = self._loss.model, self._loss
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(at_precision(model, "float32"))
+            except ValueError:
+                return False
+            params, loss = structure.trainable(model), Loss(model, old.reduction, old.loss_fn)
+            stack.enter_context(borrowed(model, params.values()))
+            kind = route.name, route.lean is None
+            same = next(own for own in ladder(loss) if (own.name, own.lean is None) == kind)
+            _Probe(loss, params, self._given).verify(same)
+        return True
 
     def _gap(self, found: Gradients, own: int) -> float:
         """The gradient's relative error, or a tenth of its worst parameter's if that is more.
@@ -137,15 +186,6 @@ class _Probe:
         )
 
     @cached_property
-    def _rounding(self) -> float:
-        """The relative error of one matrix product in the model's least precise type."""
-        weights = [p for p in self._loss.model.parameters() if p.is_floating_point()]
-        eps = max(torch.finfo(compute_dtype(weight)).eps for weight in weights)
-        if allows_tf32(self._loss.device):
-            eps = max(eps, 1e-3)
-        return eps / 2 if eps > 1e-6 else 3 * eps
-
-    @cached_property
     def _noise(self) -> float:
         """How far autograd's own answer moves when every layer's output is rounded differently."""
         generator = torch.Generator().manual_seed(0)
@@ -154,13 +194,35 @@ class _Probe:
             if not isinstance(output, Tensor) or not output.is_floating_point():
                 return output
             noise = torch.randn(output.shape, generator=generator, device="cpu").to(output)
-            return output + output.detach() * noise * self._rounding
+            return output + output.detach() * noise * self._loss.rounding
 
         with ExitStack() as stack:
             for module in self._loss.model.modules():
                 if any(True for _ in module.parameters(recurse=False)):
                     stack.enter_context(module.register_forward_hook(shake))
             return self._gap(self._autograd(), 0)
+
+
+def _check_kernels(outcome: Outcome) -> None:
+    """The kernels against float32 products of the same signals, which no noise can excuse."""
+    device, errors = outcome.gradients.dense.device, []
+    with torch.autocast(device.type, enabled=False):
+        for block, factors in (outcome.collector.samples or {}).values():
+            if factors.left.shape[1] * factors.right.shape[1] > _LARGEST_SAMPLE:
+                factors = factors._replace(left=factors.left[:, :64], right=factors.right[:, :4096])
+            signals = LinearSignals(factors.right, factors.left, None, block.flipped)
+            found = gramkernels.grouped_features([signals], factors.cu_seqlens)
+            with gramkernels.use_backend("reference"):
+                expected = gramkernels.grouped_features([signals], factors.cu_seqlens)
+                # Rounding scales with the terms of a sum, however much of them cancels.
+                sizes = signals._replace(x=signals.x.abs(), dy=signals.dy.abs())
+                size = gramkernels.grouped_features([sizes], factors.cu_seqlens).norm()
+            tolerance = 1e-5 if signals.x.itemsize == signals.dy.itemsize >= 4 else 1e-2
+            errors.append(
+                (found - expected).norm() - max(tolerance, 4e-3 * allows_tf32(device)) * size
+            )
+    if errors and not torch.stack(errors).max() <= 0:
+        raise _MismatchError("the kernel's outer products are away from autograd's")
 
 
 def probe_documents(loss: Loss, docs: Sequence[Document]) -> list[Document]:

@@ -14,7 +14,7 @@ from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Gradients
 from gramtorch.preconditioners import optimizers
 from gramtorch.preconditioners.adam import adam
-from gramtorch.preconditioners.ekfac import ekfac
+from gramtorch.preconditioners.ekfac import ekfac, make_room_for_ekfac
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.preconditioners.muon import muon
 from gramtorch.preconditioners.riemannion import riemannion
@@ -56,6 +56,12 @@ def resolve(
         )
     found.check(params)
     return found
+
+
+def make_room(engine: Engine, source: Preconditioner | str) -> None:
+    """Take what an estimate will need out of the budget, or refuse before any work is done."""
+    if source == "ekfac":
+        make_room_for_ekfac(engine)
 
 
 def fit(

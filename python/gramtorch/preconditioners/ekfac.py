@@ -1,5 +1,6 @@
 """EK-FAC: a damped inverse diagonal in the eigenbases of the token covariances of dy and x."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ import gramkernels
 from gramkernels import Root
 from gramkernels.memory import to_float64
 from gramtorch.models import structure
+from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Block, Factors, Gradients
 from gramtorch.preconditioners.adam import squares
 from gramtorch.preconditioners.frozen import transform
@@ -32,6 +34,31 @@ def ekfac(sample: Sample) -> dict[str, Root]:
     }
 
 
+def make_room_for_ekfac(engine: Engine) -> None:
+    """It keeps a batch's signals, a matrix for each side, and one float64 decomposition."""
+    sides = [side for _, block in _layers(engine) for side in block.shape]
+    size, budget = engine.schema.dtype.itemsize, engine.budget
+    budget.refit(budget.footprint._replace(layers=budget.footprint.layers + size * sum(sides)))
+    matrices = size * sum(side**2 for side in sides) + 32 * max(sides, default=0) ** 2
+    budget.set_aside(matrices, "the covariances of 'ekfac'")
+
+
+def _layers(engine: Engine) -> Iterator[tuple[nn.Module, Block]]:
+    """The linear layers whose weights get eigenbases."""
+    embeddings = structure.embedding_weights(engine.model)
+    module: Any
+    for module in filter(structure.is_linear, engine.model.modules()):
+        block = engine.schema.blocks.get(module.weight)
+        if block is None or block.param in embeddings:
+            continue
+        if max(block.shape) > WIDEST:
+            raise ValueError(
+                f"precond: 'ekfac' expected layers at most {WIDEST} wide, got {block.name} of "
+                f"shape {block.shape}. Freeze that parameter, or choose another preconditioner."
+            )
+        yield module, block
+
+
 def _eigenvectors(covariances: Sums) -> Sums:
     for name, covariance in covariances.items():
         vectors = torch.linalg.eigh(to_float64(covariance))[1]
@@ -51,7 +78,7 @@ def _inverse(mean_square: Tensor) -> Tensor:
 def _covariances(sample: Sample) -> Sums:
     """For each linear layer's weight, the sums over tokens on its row side and its column side."""
     engine = sample.engine
-    embeddings, dtype = structure.embedding_weights(engine.model), engine.schema.dtype
+    dtype = engine.schema.dtype
     # A batch that fails runs again, so its signals count only once it has succeeded.
     seen: list[tuple[str, Tensor]] = []
     kept: list[tuple[str, Tensor]] = []
@@ -81,15 +108,6 @@ def _covariances(sample: Sample) -> Sums:
         return output
 
     with ExitStack() as stack:
-        module: Any
-        for module in filter(structure.is_linear, engine.model.modules()):
-            block = engine.schema.blocks.get(module.weight)
-            if block is None or block.param in embeddings:
-                continue
-            if max(block.shape) > WIDEST:
-                raise ValueError(
-                    f"precond: 'ekfac' expected layers at most {WIDEST} wide, got {block.name} of "
-                    f"shape {block.shape}. Freeze that parameter, or choose another preconditioner."
-                )
+        for module, block in _layers(engine):
             stack.enter_context(module.register_forward_hook(partial(watch, block)))
         return sample.sweep("covariances", commit, route=engine.unpadded_route(), settle=settle)

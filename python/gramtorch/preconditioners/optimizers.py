@@ -1,6 +1,7 @@
 """The preconditioner that a live optimizer, or a saved one, would apply in its next step."""
 
 import pickle
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -77,19 +78,28 @@ def from_checkpoint(model: nn.Module, path: Path) -> Preconditioner:
     params = structure.trainable(model)
     names = _names(model, groups)
     found = {
-        name: (group, states.get(number, {}))
+        _bare(name): (group, states.get(number, {}))
         for group, own in zip(groups, names, strict=True)
         for name, number in zip(own, group["params"], strict=True)
     }
-    if missing := [name for name in params if name not in found]:
+    if missing := [name for name in params if _bare(name) not in found]:
         raise ValueError(f"precond: expected state for {missing[0]} in {path}, got none")
-    return _from_states("checkpoint", params, found)
+    return _from_states("checkpoint", params, {name: found[_bare(name)] for name in params})
+
+
+def _bare(name: str) -> str:
+    """A parameter's name without what DDP, FSDP, checkpointing and torch.compile add to it."""
+    return re.sub(
+        r"^module\.|_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.", "", name
+    )
 
 
 def _names(model: nn.Module, groups: list[State]) -> list[list[str]]:
-    """The parameters of each group. A checkpoint only numbers them, in Trainer's own order."""
+    """The parameters of each group. A checkpoint that only numbers them has Trainer's order."""
     if all("param_names" in group for group in groups):
         return [group["param_names"] for group in groups]
+    if all(isinstance(key, str) for group in groups for key in group["params"]):
+        return [group["params"] for group in groups]
     from transformers import Trainer
 
     decayed, names = set(Trainer.get_decay_parameter_names(None, model)), structure.trainable(model)

@@ -15,7 +15,7 @@ from gramtorch.models import structure
 from gramtorch.passes.engine import Progress
 from gramtorch.passes.losses import LossFn
 from gramtorch.prediction.linearised import Linear, linearise
-from gramtorch.prediction.replay import VECTORS, replay
+from gramtorch.prediction.replay import VECTORS, make_room_for_signals, replay
 from gramtorch.prediction.training import Recipe, Trainee, open_trainee
 from gramtorch.scores.subsets import as_lists
 
@@ -79,8 +79,10 @@ def predict(  # type: ignore[misc]
     allowed = math.floor(budget * steps + 1e-9)
     options = {"reduction": reduction, "loss_fn": loss_fn, "memory": memory, "truncate": truncate}
     with open_trainee(model, docs, recipe, precision=precision, **options) as trainee:
-        lists, before = as_lists(subsets, len(trainee.engine.docs)), trainee.starting_losses()
-        outcomes = []
+        lists = as_lists(subsets, len(trainee.engine.docs))
+        if allowed:
+            make_room_for_signals(trainee, lists)
+        before, outcomes = trainee.starting_losses(), []
         for k, linear in enumerate(linearise(trainee, lists, before, VECTORS if allowed else 0)):
             outcomes.append(_predict_one(trainee, linear, before, allowed))
             if not outcomes[-1][0].isfinite().all():

@@ -10,7 +10,7 @@ import gramkernels
 from gramkernels.memory import to_float64
 from gramtorch import predictors
 from gramtorch.data.documents import Document
-from gramtorch.job import sinks, streaming
+from gramtorch.job import sinks, streaming, tiling
 from gramtorch.job.features import Features
 from gramtorch.passes.gradients import Factors, Gradients
 from gramtorch.preconditioners.frozen import Preconditioner
@@ -35,8 +35,11 @@ def linearise(
     engine.budget.reserve((spare + 6) * start.nbytes, "copies of the weights")
     count = max(min(engine.budget.room // (8 * start.nbytes), len(subsets)), 1)
     engine.budget.room -= 4 * (count - 1) * start.nbytes
-    fits = engine.budget.holds(engine.docs, beside=8 * len(engine.docs) ** 2)
-    held = engine.gather(engine.docs) if fits else None
+    if trainee.recipe.optimizer == "sgd":
+        engine.budget.set_aside(48 * max(map(len, subsets)) ** 2, "the largest subset's Gram")
+    held = engine.gather(engine.docs) if engine.budget.holds(engine.docs, beside=0) else None
+    if held:
+        engine.budget.room -= sum(map(engine.schema.nbytes, engine.docs))
 
     def batches(docs: Sequence[Document]) -> Iterable[Gradients]:
         trainee.move_to(start)
@@ -79,20 +82,26 @@ def _flow_weights(
     losses: Tensor,
 ) -> Iterator[Tensor]:
     """How much of each member's gradient SGD adds to the weights, as in `predictors.flow`."""
-    docs = trainee.engine.docs if held else used
-    places = {doc.index: i for i, doc in enumerate(docs)}
-    features = Features(trainee.engine, Preconditioner("identity", {}))
-    tiles = (
-        streaming.in_memory(features, held, None)
-        if held
-        else streaming.streamed(features, [docs], None)
-    )
-    renumbered = (
-        tile._replace(rows=[places[i] for i in tile.rows], cols=[places[i] for i in tile.cols])
-        for tile in tiles
-    )
-    gram = sinks.table(sinks.Shape(len(docs), len(docs), [""], trainee.start), renumbered)[""]
+    engine = trainee.engine
+    features = Features(engine, Preconditioner("identity", {}))
+
+    def gram_of(docs: list[Document]) -> tuple[Tensor, dict[int, int]]:
+        places = {doc.index: i for i, doc in enumerate(docs)}
+        if held and engine.budget.holds(docs, beside=0):
+            rows = [i for i, doc in enumerate(held.docs) if doc.index in places]
+            tiles = streaming.in_memory(features, held.select(rows), None)
+        else:
+            tiles = streaming.streamed(features, [docs], None)
+        renumbered = (
+            tile._replace(rows=[places[i] for i in tile.rows], cols=[places[i] for i in tile.cols])
+            for tile in tiles
+        )
+        shape = sinks.Shape(len(docs), len(docs), [""], trainee.start)
+        return sinks.table(shape, renumbered)[""], places
+
+    shared = gram_of(used) if len(used) <= tiling.BAND_DOCS else None
     for members in group:
+        gram, places = shared or gram_of([engine.docs[i] for i in set(members)])
         rows = [places[i] for i in members]
         time = trainee.recipe.lr * trainee.recipe.steps / len(members)
         decay = to_float64(gram[rows][:, rows]) * time / float(_size(losses[members]))

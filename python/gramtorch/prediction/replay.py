@@ -37,6 +37,16 @@ def strides(steps: int, count: int) -> list[float]:
     return [1 + (steps - count) * share / sum(shape) for share in shape]
 
 
+def make_room_for_signals(trainee: Trainee, subsets: Sequence[Sequence[int]]) -> None:
+    """Riemannion's replay holds x and dy of every adapted layer for a whole subset."""
+    if trainee.recipe.optimizer == "riemannion":
+        engine = trainee.engine
+        width = sum(a[0].numel() + len(b) for a, b, _ in structure.lora_pairs(engine.model))
+        tokens = max(sum(engine.docs[i].length for i in set(own)) for own in subsets)
+        nbytes = tokens * width * engine.schema.dtype.itemsize
+        engine.budget.set_aside(nbytes * 5 // 4, "the signals of the largest subset's replay")
+
+
 def replay(
     trainee: Trainee, members: Sequence[int], gradient: Tensor, count: int
 ) -> Iterator[float]:
@@ -93,6 +103,7 @@ def _replay_products(trainee: Trainee, members: Sequence[int], lengths: list[flo
                 a.grad = (scale * (dy @ b.detach().to(dy)).T @ x).to(a)
                 b.grad = (scale * dy.T @ (x @ a.detach().to(x).T)).to(b)
             _long_step(optimizers, length / parts)
+        del products  # The next stride's signals need the room.
 
 
 class _Signals(Receiver):

@@ -80,12 +80,16 @@ def retrain(  # type: ignore[misc]
         config |= {"noise": float(noise), "decay": float(decay), "seed": seed if noise else 0}
         if details or store is not None:
             config |= identity.settings(engine) | {"documents": identity.of_documents(engine.docs)}
+            config |= identity.of_code(engine)
         folder, finished = None if store is None else Folder(store, stored.FORMAT), {}
         if folder:
             stack.enter_context(folder.writing())
             identity.admit(folder, engine, config)
             earlier = (stored.read_run(folder, name) for name in folder.names("run-"))
             finished = {tuple(run.subsets[0]): run for run in earlier}
+        engine.budget.set_aside(
+            6 * trainee.start.nbytes, "copies of the weights and their optimizer"
+        )
         # Passes over all documents can cost more than the steps, so only those wanted are made.
         marks = stored.marks(int(steps)) if details or folder else [int(steps)]
         before = trainee.starting_losses()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gramtorch.files.folder import Folder
 from gramtorch.files.tensorfile import Format
+from gramtorch.job.fingerprints import is_versioned
 
 FORMAT = Format("gramkernels.runs", 1)
 
@@ -56,15 +57,15 @@ class Runs:
         """All the runs together. Different configurations are refused."""
         if not parts:
             raise ValueError("expected at least one finished run, got none")
-        config = parts[0].config
+        config: dict[str, Any] = {}
         for part in parts:
-            if odd := [
-                key for key in config | part.config if config.get(key) != part.config.get(key)
-            ]:
-                raise ValueError(
-                    f"expected runs of one configuration, got {odd[0]} {config.get(odd[0])!r} and "
-                    f"{part.config.get(odd[0])!r}"
-                )
+            for key in (config | part.config) if config else ():
+                ours, theirs = config.get(key), part.config.get(key)
+                if ours != theirs and not (is_versioned(key) and None in (ours, theirs)):
+                    raise ValueError(
+                        f"expected runs of one configuration, got {key} {ours!r} and {theirs!r}"
+                    )
+            config |= part.config
         subsets = [members for part in parts for members in part.subsets]
         return cls(config, subsets, torch.cat([part.changes for part in parts]))
 

@@ -19,6 +19,7 @@ from gramtorch.passes.collector import Receiver
 from gramtorch.passes.engine import Engine, open_engine
 
 OPTIMIZERS = ("sgd", "adam", "muon", "riemannion")
+_MOST_STEPS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Recipe:
         check_rate("lr", self.lr)
         if not hasattr(self.steps, "__index__") or operator.index(self.steps) < 0:
             raise ValueError(f"steps: expected a whole number >= 0, got {self.steps!r}")
+        if self.steps > _MOST_STEPS:
+            raise ValueError(f"steps: expected at most {_MOST_STEPS:,}, got {self.steps:,}")
 
 
 def check_rate(name: str, value: float) -> None:

@@ -11,6 +11,7 @@ from gramkernels.ops.ridge import Subsets
 from gramtorch.scores.subsets import outside
 
 _RANKED_AT_ONCE = 1 << 17
+_FEWEST_FOR_INTERVAL = 4
 
 
 class LDS(NamedTuple):
@@ -48,7 +49,8 @@ def lds(
             sides, correlates across documents within each later run, and averages.
             "trak" correlates across runs for each document, and averages.
         baseline: another prediction. The result is then the gain over it, on paired resamples.
-        confidence, resamples, seed: of the bootstrap over the scored runs.
+        confidence, resamples, seed: of the bootstrap over the scored runs. With fewer than four
+            of those, the interval is the whole range.
     """
     if protocol not in _PROTOCOLS:
         raise ValueError(f"protocol: expected 'within' or 'trak', got {protocol!r}")
@@ -78,6 +80,9 @@ def lds(
             "observed: expected loss changes that differ outside the subsets, got none to rank"
         )
     ends = scores[1:].nanquantile(scores.new_tensor([1 - confidence, 1 + confidence]) / 2)
+    if scored < _FEWEST_FOR_INTERVAL:  # So few resamples differ that they would claim too much.
+        widest = 1.0 if baseline is None else 2.0
+        return LDS(float(scores[0]), -widest, widest)
     return LDS(float(scores[0]), *ends.tolist())
 
 

@@ -161,7 +161,7 @@ def test_a_job_that_cannot_fit_is_refused_before_any_batch(tmp_path, monkeypatch
     with pytest.raises(OSError, match="expected 400 bytes of free disk space"):
         gramtorch.write_gram(tmp_path / "gram", model, DOCS, progress=done.append)
     assert gramtorch.plan(model, DOCS * 20, memory="1MB").keep == "recompute"
-    monkeypatch.setattr(run, "_SLACK", 0)
+    monkeypatch.setattr(run.budget, "_SLACK", 0)
     with pytest.raises(MemoryError, match="the longest document's activations"):
         gramtorch.gram(model, DOCS, memory="0.1MB", progress=done.append)
     assert (done, list(tmp_path.iterdir())) == ([], [])

@@ -1,0 +1,143 @@
+"""Digests of what a result depends on besides weights and documents: code and its settings.
+
+Their names carry the versions that they hold for. Under other versions a store has no such entry,
+and its witnesses alone decide.
+"""
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gramtorch.files.digests import digest
+from gramtorch.models import structure
+
+Facts = Iterator[tuple[str, Any]]
+
+_PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype)
+_DEPTH, _ITEMS = 8, 1000
+# These say how a model was loaded or what it returns, and not what it computes.
+_IDLE = {"training", "gradient_checkpointing", "name_or_path", "is_loaded_in_4bit", "dtype"}
+_IDLE |= {"use_cache", "transformers_version", "architectures", "bos_token_id", "eos_token_id"}
+_LIBRARIES = ("torch", "transformers", "peft", "numpy", "gramtorch", "gramkernels")
+
+
+def fingerprints(model: nn.Module, loss_fn: Any, run: Callable[[], object]) -> dict[str, str]:
+    """Of the model's configuration, and of the loss.
+
+    `run` computes a loss. What that changes, such as a count of calls, is state and is left out.
+    """
+    libraries = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES[:3])
+    sources = {f"the model's configuration (with {libraries})": lambda: _of_model(model)}
+    if loss_fn is not None:
+        python = "{}.{}".format(*sys.version_info)
+        sources[f"loss_fn (with Python {python})"] = lambda: _describe(
+            "", loss_fn, _DEPTH, {id(model)}
+        )
+    before = {name: dict(source()) for name, source in sources.items()}
+    run()
+    found = {}
+    for name, source in sources.items():
+        after = dict(source())
+        changed = [key for key in after | before[name] if after.get(key) != before[name].get(key)]
+        prefixes = tuple(f"{key}/" for key in changed)
+        found[name] = digest(
+            {}, {k: v for k, v in after.items() if not f"{k}/".startswith(prefixes)}
+        )
+    return found
+
+
+def is_versioned(name: str) -> bool:
+    """Whether a key's entry is one of these, which an older store or run may lack."""
+    return " (with " in name
+
+
+def _of_model(model: nn.Module) -> Facts:
+    for name, module in model.named_modules():
+        yield f"{name}/class", type(module).__name__
+        for key, value in vars(module).items():
+            if not key.startswith("_") and key not in _IDLE and _is_plain(value):
+                yield f"{name}/{key}", repr(value)
+        for key in module._non_persistent_buffers_set:
+            if (buffer := module._buffers.get(key)) is not None and "original_inv_freq" not in key:
+                own = module._buffers.get(
+                    f"original_{key}", buffer
+                )  # Dynamic RoPE rewrites its own.
+                yield f"{name}/{key}", digest({"": own})
+        if not type(module).__module__.startswith(_LIBRARIES):
+            yield from _describe(f"{name}/forward", type(module).forward, _DEPTH, {id(model)})
+    if (config := structure.text_config(model)) is not None:
+        for key, value in config.to_dict().items():
+            if not key.startswith(("_", "output_", "return_")) and key not in _IDLE:
+                yield f"config/{key}", repr(value)
+        if getattr(config, "attn_logit_softcapping", None):
+            yield "config/ignores the cap", config._attn_implementation == "sdpa"
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, _PLAIN) or (isinstance(value, tuple) and all(map(_is_plain, value)))
+
+
+def _describe(path: str, value: Any, depth: int, seen: set[int]) -> Facts:
+    """The code and the values that an object reaches, outside the libraries that it calls."""
+    if _is_plain(value):
+        yield path, repr(value)
+    elif isinstance(value, Tensor):
+        yield (
+            path,
+            digest({"": value}) if not (value.requires_grad or value.is_sparse) else "tensor",
+        )
+    elif depth and id(value) not in seen:
+        label, parts = _parts(value)
+        yield path, label
+        for name, part in parts:
+            yield from _describe(f"{path}/{name}", part, depth - 1, seen | {id(value)})
+
+
+def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
+    """What an object is, and what is inside it."""
+    if isinstance(value, functools.partial):
+        return "partial", [*enumerate((value.func, *value.args)), *value.keywords.items()]
+    if isinstance(value, types.MethodType):
+        return "method", [("function", value.__func__), ("self", value.__self__)]
+    if isinstance(value, types.CodeType):
+        constants = [
+            repr(sorted(map(repr, c))) if isinstance(c, frozenset) else c for c in value.co_consts
+        ]
+        return f"{value.co_code.hex()} {value.co_names}", list(enumerate(constants))
+    if isinstance(value, types.FunctionType):
+        if (value.__module__ or "").startswith(_LIBRARIES) and not hasattr(value, "__wrapped__"):
+            return value.__qualname__, []
+        cells = [c.cell_contents for c in value.__closure__ or () if c != types.CellType()]
+        used = [(n, value.__globals__[n]) for n in _names(value.__code__) if n in value.__globals__]
+        own = value.__code__, value.__defaults__, value.__kwdefaults__, *cells
+        return "function", [*enumerate(own), *used]
+    if isinstance(value, Mapping | list | tuple):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        plain = [(repr(k), v) for k, v in items if _is_plain(k)] if len(value) <= _ITEMS else []
+        return f"{len(value)} items", plain
+    kind = type(value)
+    if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):
+        return value.__name__, []
+    if kind.__module__ == "numpy":
+        return digest({}, value.tobytes().hex()) if hasattr(value, "tobytes") else kind.__name__, []
+    if isinstance(value, nn.Module):  # Such as a reference model, or a criterion.
+        state = {k: v for k, v in value.state_dict().items() if isinstance(v, Tensor)}
+        return digest(state, dict(_of_model(value))), []
+    if kind.__module__.partition(".")[0] in sys.stdlib_module_names - {"types", "argparse"}:
+        return kind.__name__, []
+    fields = [(k, v) for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("__")]
+    methods = [(k, v) for k, v in vars(kind).items() if isinstance(v, types.FunctionType)]
+    return kind.__name__, [] if kind.__module__.startswith(_LIBRARIES) else fields + methods
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
