@@ -23,8 +23,9 @@ ONEDNN = torch.backends.mkldnn.is_available() and (
     torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 
-# Tensor cores round their sums toward zero, so longer ones are cut into pieces of this length.
-_LONGEST_SUM = 4096
+# Tensor cores round toward zero after every 16 terms, so a sum of this many is off by about 3e-6.
+# Longer sums are cut into pieces.
+_LONGEST_SUM = 2048
 # A thinner weight takes no longer in plain float32 than splitting its input would.
 _THINNEST = 96
 

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -6,6 +8,16 @@ from gramtorch.job import planner, tiling, transfers
 from gramtorch.passes import budget
 from tests.support.layers import error
 from tests.support.models import base_model, documents, loop_gram, with_lora
+
+
+@pytest.fixture(autouse=True)
+def _streams(accelerator, monkeypatch):
+    """The stand-in device gets idle streams, so that it takes the worker thread and the pieces."""
+    if accelerator.type == "sim":
+        monkeypatch.setattr(transfers, "has_streams", lambda device: device.type == "sim")
+        monkeypatch.setattr(transfers, "_pinned", lambda like: torch.empty_like(like, device="cpu"))
+        for name in "Stream", "current_stream", "stream":
+            monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
 
 
 @pytest.mark.parametrize("shape", [(7, 30), (3, 250), (0, 4)])

@@ -10,6 +10,7 @@ import torch
 from torch import distributed
 
 import gramtorch
+from gramtorch import ranks
 from gramtorch.files.gramfile import GramFile
 from gramtorch.job import planner, tiling
 from gramtorch.ranks import Team
@@ -62,16 +63,21 @@ def hangs(rank, folder):
     gramtorch.gram(lora_model(), DOCS, timeout=4, progress=lambda count: rank and time.sleep(10))
 
 
+def alone(rank, folder):
+    ranks._PATIENCE_SECONDS = 0.5
+    time.sleep(6) if rank else gramtorch.gram(lora_model(), DOCS, timeout=3)
+
+
 def launch(work, size, folder):
     command = [sys.executable, "-m", "tests.gramtorch.test_ranks", work.__name__, folder, str(size)]
-    ranks = [
+    started = [
         subprocess.Popen([*command, str(rank)], stderr=subprocess.PIPE, text=True)
         for rank in range(size)
     ]
     try:
-        return [(rank.communicate(timeout=240)[1], rank.returncode) for rank in ranks]
+        return [(rank.communicate(timeout=240)[1], rank.returncode) for rank in started]
     finally:
-        for rank in ranks:
+        for rank in started:
             rank.kill()
 
 
@@ -100,6 +106,16 @@ def test_a_death_fails_the_others_and_another_number_of_ranks_resumes(tmp_path):
 def test_a_silent_rank_times_out(tmp_path):
     (errors, _), _ = launch(hangs, 2, tmp_path)
     assert "Timed out" in errors
+
+
+def test_a_rank_that_waits_for_the_others_says_so(tmp_path):
+    (errors, code), _ = launch(alone, 2, tmp_path)
+    assert "Rank 0 is waiting up to 3 s for the others" in errors
+    assert (code, "did not join the job" in errors, "distributed=False" in errors) == (
+        1,
+        True,
+        True,
+    )
 
 
 def test_shares_are_even_in_tokens():

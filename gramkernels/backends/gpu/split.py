@@ -5,42 +5,42 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gramkernels.backends.gpu.launch import Launch, chip_of
+from gramkernels.backends.gpu.kernels import load_tile
+from gramkernels.backends.gpu.launch import Launch, cdiv, chip_of
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def split_kernel(
-    x: tl.tensor, x_row: tl.tensor, width: tl.tensor, largest: tl.tensor, units: tl.tensor,
-    out: tl.tensor, out_row: tl.tensor, out_term: tl.tensor,
-    TERMS: tl.constexpr, LOW: tl.constexpr, COLS: tl.constexpr,
+    x: tl.tensor, x_row: tl.tensor, count: tl.tensor, width: tl.tensor,
+    largest: tl.tensor, units: tl.tensor, out: tl.tensor, out_row: tl.tensor, out_term: tl.tensor,
+    TERMS: tl.constexpr, LOW: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One row, divided by the power of two that brings its largest entry into [2^14, 2^15).
+    """Some rows, each divided by the power of two that brings its largest entry into [2^14, 2^15).
 
     Term number LOW is the low one, and the others are copies of the high one.
     """
-    row = tl.program_id(0).to(tl.int64)
-    x, out = x + row * x_row, out + row * out_row
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    tops = tl.zeros((ROWS, COLS), tl.float32)
     if largest is None:
-        tops = tl.zeros((COLS,), tl.float32)
         for first in range(0, width, COLS):
-            cols = first + tl.arange(0, COLS)
-            tops = tl.maximum(tops, tl.abs(tl.load(x + cols, cols < width, 0.0).to(tl.float32)))
-        top = tl.max(tops)
+            values = load_tile(x, rows, x_row, count, first + tl.arange(0, COLS), 1, width)
+            tops = tl.maximum(tops, tl.abs(values.to(tl.float32)))
+        top = tl.max(tops, 1)
     else:
-        top = tl.load(largest).to(tl.float32)
-    exponent = tl.maximum(((top.to(tl.int32, bitcast=True) >> 23) & 255) - 14, 1)
-    tl.store(units + row, (exponent << 23).to(tl.float32, bitcast=True))
-    scale = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+        top = tl.zeros((ROWS,), tl.float32) + tl.load(largest)
+    exponents = tl.maximum(((top.to(tl.int32, bitcast=True) >> 23) & 255) - 14, 1)
+    tl.store(units + rows, (exponents << 23).to(tl.float32, bitcast=True), rows < count)
+    scales = ((254 - exponents) << 23).to(tl.float32, bitcast=True)[:, None]
     for first in range(0, width, COLS):
         cols = first + tl.arange(0, COLS)
-        values = tl.load(x + cols, cols < width, 0.0).to(tl.float32) * scale
-        high = values.to(tl.float16)
-        places = out + cols
+        scaled = load_tile(x, rows, x_row, count, cols, 1, width).to(tl.float32) * scales
+        high, inside = scaled.to(tl.float16), (rows[:, None] < count) & (cols[None, :] < width)
+        places = out + rows[:, None].to(tl.int64) * out_row + cols[None, :]
         for term in tl.static_range(TERMS):
             if term == LOW:
-                tl.store(places, (values - high.to(tl.float32)).to(tl.float16), cols < width)
+                tl.store(places, (scaled - high.to(tl.float32)).to(tl.float16), inside)
             else:
-                tl.store(places, high, cols < width)
+                tl.store(places, high, inside)
             places += out_term
 
 
@@ -50,6 +50,7 @@ def can_split(device: torch.device) -> bool:
 
 def split(x: Tensor, out: Tensor, low: int, largest: Tensor | None = None) -> Tensor:
     units = x.new_empty(len(x), 1, dtype=torch.float32)
-    args = x, x.stride(0), x.shape[1], largest, units, out, out.stride(1), out.stride(0)
-    Launch("split", x, torch.float32)(split_kernel, (len(x),), *args, TERMS=len(out), LOW=low)
+    args = x, x.stride(0), *x.shape, largest, units, out, out.stride(1), out.stride(0)
+    plan = Launch("split", x, torch.float32)
+    plan(split_kernel, (cdiv(len(x), plan.tile.rows),), *args, TERMS=len(out), LOW=low)
     return units

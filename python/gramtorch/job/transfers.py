@@ -57,9 +57,13 @@ class Transfers:
         return result
 
 
+def has_streams(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 @contextmanager
 def open_transfers(device: torch.device) -> Iterator[Transfers]:
-    if device.type != "cuda":
+    if not has_streams(device):
         yield Transfers(device)
         return
     with ThreadPoolExecutor(1, "gramkernels-transfers") as worker:
@@ -68,7 +72,7 @@ def open_transfers(device: torch.device) -> Iterator[Transfers]:
 
 def download(matrix: Tensor) -> Tensor:
     """A contiguous matrix on the host. Each piece is unpacked while the next one travels."""
-    if not matrix.is_cuda or not matrix.numel():
+    if not has_streams(matrix.device) or not matrix.numel():
         return matrix.cpu().contiguous()
     out = empty(matrix.new_empty(0, device="cpu"), matrix.shape, matrix.dtype)
     unpack: Callable[[], Any] | None = None
@@ -85,7 +89,7 @@ def download(matrix: Tensor) -> Tensor:
 
 def upload(target: Tensor, source: Tensor) -> None:
     """Copy a matrix to a contiguous `target`. Each piece travels while the next is packed."""
-    if not (target.is_cuda and source.is_cpu and source.numel()):
+    if not (has_streams(target.device) and source.is_cpu and source.numel()):
         target.copy_(source)
         return
     sent = None

@@ -102,9 +102,15 @@ def check_unsharded(model: nn.Module) -> None:
 
 
 def depends_on_batch(model: nn.Module) -> bool:
-    """bitsandbytes' 8-bit layers choose their outlier columns from all the rows that they get."""
+    """Whether a document's loss would change with its batch, in ways that a probe may not show.
+
+    bitsandbytes' 8-bit layers choose their outlier columns from all the rows that they get, and an
+    activated LoRA looks for its invocation once in each row.
+    """
     kind = loaded_class("bitsandbytes.nn", "Linear8bitLt")
-    return any(isinstance(module, kind) for module in model.modules())
+    configs = getattr(model, "peft_config", {}).values()
+    activated = any(getattr(config, "alora_invocation_tokens", None) for config in configs)
+    return activated or any(isinstance(module, kind) for module in model.modules())
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:

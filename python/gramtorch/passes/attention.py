@@ -39,11 +39,6 @@ def can_pack(model: nn.Module) -> bool:
         and set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
         and not any(getattr(config, name, None) for name in _ROW_DEPENDENT)
         and not getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
-        # An activated LoRA looks for its invocation once in each row.
-        and not any(
-            getattr(own, "alora_invocation_tokens", None)
-            for own in getattr(model, "peft_config", {}).values()
-        )
     )
 
 

@@ -20,10 +20,10 @@ def test_a_planted_ridge_is_recovered(exponent, diagonal, rows):
     cov, cross = problem(rows=rows)
     cov, ridge = cov.diagonal() if diagonal else cov, 10**exponent
     weight = solution(cov, cross, ridge)
-    assert float(gk.fit_ridge(cov, cross, weight)) == pytest.approx(ridge, rel=1e-5)
+    assert float(gk.fit_ridge(cov, cross, weight)) == pytest.approx(ridge, rel=1e-7)
     if rows > 12:
         found = gk.fit_ridge(cov.float(), cross.float(), weight.float())
-        assert (found.dtype, float(found)) == (torch.float32, pytest.approx(ridge, rel=1e-3))
+        assert (found.dtype, float(found)) == (torch.float32, pytest.approx(ridge, rel=3e-4))
 
 
 def test_off_the_path_it_finds_the_nearest_point():
@@ -47,7 +47,7 @@ def test_it_is_a_differentiable_op(diagonal):
     cov = cov.diagonal().clone() if diagonal else cov
     weight = solution(cov, cross, 0.5) + 0.002 * torch.randn_like(cross)
     arguments = [tensor.requires_grad_() for tensor in (cov, cross, weight)]
-    assert torch.autograd.gradcheck(gk.fit_ridge, arguments, eps=1e-5, atol=1e-2, rtol=1e-2)
+    assert torch.autograd.gradcheck(gk.fit_ridge, arguments, eps=1e-4, atol=3e-4, rtol=3e-4)
     torch.library.opcheck(torch.ops.gramkernels.fit_ridge.default, arguments)
     compiled = torch.compile(gk.fit_ridge, fullgraph=True, backend="aot_eager")
     assert compiled(*arguments) == gk.fit_ridge(*arguments)

@@ -10,6 +10,7 @@ from tests.support.layers import (
     DTYPES,
     KINDS,
     assert_close,
+    error,
     expected_gram,
     linear_gradients,
     preconditioner,
@@ -111,3 +112,32 @@ def test_features_into_some_columns(device, step):
         linear_features(x, dy, cu, out=wide)
     with pytest.raises(ValueError, match="out: expected tensors that need no gradient"):
         linear_features(x.requires_grad_(), dy, cu, out=out)
+
+
+@pytest.mark.parametrize(
+    ("shift", "x_scale", "dy_scale"),
+    [(1000, 1, 1), (30, 1, 1), (0, 1e20, 1e-20), (0, 1e-25, 1e15)],
+    ids=["cancellation", "some cancellation", "overflow", "underflow"],
+)
+@pytest.mark.parametrize("square", [True, False])
+def test_token_pairs_give_way_where_they_would_lose_digits(
+    device, shift, x_scale, dy_scale, square
+):
+    """Only the last document cancels."""
+    x, dy = torch.randn(2, 4, 8, 96).to(device)
+    x[3] += shift
+    x, dy = x * x_scale, (dy - dy.mean(1, keepdim=True)) * dy_scale
+    features = (dy.double().mT @ x.double()).flatten(1)
+    found = linear_gram(x, dy, other=None if square else (x, dy))
+    assert error(found[3], features @ features[3]) < (1e-4 if shift > 100 else 1e-5)
+
+
+@pytest.mark.parametrize("square", [True, False])
+def test_ordinary_signals_keep_token_pairs(monkeypatch, square):
+    monkeypatch.delattr("gramkernels.ops.panels.add_products")
+    x, dy = torch.randn(2, 40, 8, 256)
+    x, dy[0] = x + 1, 0
+    features = (dy.double().mT @ x.double()).flatten(1)
+    assert (
+        error(linear_gram(x, dy, other=None if square else (x, dy)), features @ features.T) < 1e-5
+    )

@@ -130,3 +130,48 @@ def test_the_ops_import_torch_alone():
         "print(sorted({'triton', 'transformers', 'peft', 'gramtorch'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_freed_storage_is_refused(name):
+    """FSDP leaves its weights like this."""
+    for i in range(len(CASES[name][1])):
+        arguments = [tensor.detach() for tensor in inputs(name, torch.float32)]
+        if CASES[name][1][i][0] != "k" and (name, i) != ("linear_gram", 3) and "ridge" not in name:
+            arguments[i].untyped_storage().resize_(0)
+            with pytest.raises(ValueError, match="whose storage was freed"):
+                CASES[name][0](*arguments)
+    (matrix := torch.eye(4)).untyped_storage().resize_(8)
+    with pytest.raises(ValueError, match="whose storage was freed"):
+        gk.ridge_path(matrix, [[0]], 1.0)
+
+
+def test_a_step_refuses_tensors_with_no_memory():
+    shapes = [(2, 4), (3, 2)] * 3
+    with torch._subclasses.FakeTensorMode():
+        fakes = [torch.ones(shape) for shape in shapes]
+    freed = [torch.ones(shape) for shape in shapes]
+    freed[3].untyped_storage().resize_(0)
+    for tensors in fakes, freed:
+        with pytest.raises(ValueError, match=r"layers\[0\]: expected a tensor with memory"):
+            gk.riemannion_step([gk.Layer(*tensors, 0.1)])
+
+
+def test_out_may_lie_beside_an_argument_but_not_on_it():
+    memory = torch.randn(2, 4, 128)
+    x, dy = memory[0].view(4, 8, 16), torch.randn(4, 8, 8)
+    assert error(gk.linear_features(x, dy, out=memory[1]), (dy.mT @ x).flatten(1)) < 1e-6
+    with pytest.raises(ValueError, match="out: expected memory of its own"):
+        gk.linear_features(x, dy, out=memory[0])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_forward_mode_is_refused(name):
+    arguments = [tensor.detach() for tensor in inputs(name, torch.float32)]
+    for i, own in enumerate(arguments):
+
+        def of_one(tensor, i=i):
+            return CASES[name][0](*arguments[:i], tensor, *arguments[i + 1 :])
+
+        with pytest.raises(ValueError, match="no forward-mode tangent"):
+            torch.func.jvp(of_one, (own,), (own,))

@@ -220,3 +220,33 @@ def test_torchrun_shares_the_command():
 
 def test_info():
     assert re.search(r"cpu \(C\+\+\): live, with \w+ .* is \de-0[78] from float64", run("info"))
+
+
+def test_precision_gives_float32s_answer_from_16_bit_weights(tokenizer):
+    run("gram", "base", "docs.jsonl", "--out", "g", "--dtype", "bfloat16", "--precision", "float32")
+    model = models.load(models.Choice("base", dtype="bfloat16"))[0].eval().float()
+    gram, facts = GramFile.load(Path("g"))
+    assert error(gram, loop_gram(model, [tokenizer(text) for text in TEXTS])) < 1e-4
+    assert facts["precision"] == "float32"
+
+
+def test_a_plot_needs_an_ending():
+    assert "ends in one of .png" in run("ridge", SAMPLE, "--subset", 0, "--plot", "keep", code=1)
+    assert not list(Path().glob("keep*"))
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("--steps", 10**11), ("--rank", 10**11), ("--seed", 10**30)]
+)
+def test_absurd_options_are_refused(option, value):
+    found = run("predict", "base", "docs.jsonl", option, value, code=2)
+    assert "Invalid value" in found
+    assert option[2:] in found
+
+
+@pytest.mark.parametrize("depth", [150, 100_000])
+def test_deep_json_is_refused(depth):
+    turn = '{"role": "user", "content": "Hi", "x": ' + "[" * depth + "]" * depth + "}"
+    Path("deep.jsonl").write_text('{"messages": [' + turn + "]}\n")
+    found = run("gram", "base", "deep.jsonl", "--out", "g", code=1)
+    assert "line 1: expected at most 100 levels" in found

@@ -1,7 +1,7 @@
 import pytest
 import transformers
 
-from gramtorch.data.texts import encode
+from gramtorch.data.texts import Limit, encode
 
 TURNS = [
     {"role": role, "content": text}
@@ -40,3 +40,31 @@ def test_unusable_templates(tokenizer, template, message):
     tokenizer.chat_template = template
     with pytest.raises(ValueError, match=message):
         labelled(tokenizer, messages=TURNS)
+
+
+@pytest.mark.parametrize("form", ["text", "completion"])
+def test_a_huge_text_is_read_only_as_far_as_the_context(tokenizer, form):
+    def fields(count):
+        text = "some words go here. " * count
+        return {"text": text} if form == "text" else {"prompt": "Say: ", "completion": text}
+
+    found = encode(tokenizer, fields(500_000), limit=Limit(64, truncate=True))
+    assert 128 < len(found["input_ids"]) < 1000
+    assert all(found[key][:64] == own[:64] for key, own in encode(tokenizer, fields(99)).items())
+    with pytest.raises(ValueError, match="expected at most 64 tokens"):
+        encode(tokenizer, fields(500_000), limit=Limit(64))
+
+
+def test_a_long_chat_takes_linear_time_and_keeps_its_labels(tokenizer, monkeypatch):
+    roles = ["system", *["user", "assistant", "user", "tool", "assistant", "assistant"] * 60]
+    chat = {"messages": [{"role": role, "content": f"turn {i}"} for i, role in enumerate(roles)]}
+    rendered, render = [], tokenizer.apply_chat_template
+    monkeypatch.setattr(
+        tokenizer,
+        "apply_chat_template",
+        lambda own, **o: rendered.append(len(own)) or render(own, **o),
+    )
+    found = encode(tokenizer, chat)
+    assert sum(rendered) < 10 * len(roles)
+    monkeypatch.setattr("gramtorch.data.texts._FEW_TURNS", len(roles))
+    assert found == encode(tokenizer, chat)

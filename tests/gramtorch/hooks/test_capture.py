@@ -6,6 +6,7 @@ import transformers
 
 import gramtorch
 from bench.models import collate, losses
+from tests.support import models
 from tests.support.backends import GPU
 from tests.support.layers import error
 from tests.support.models import base_model, documents, loop_gram, lora_model
@@ -165,3 +166,13 @@ def test_a_subclass_with_the_stock_name_and_its_own_forward():
     with gramtorch.capture(model) as batch:
         model(x).square().sum().backward()
     assert error(batch.gram, loop_gram(model, x, lambda m, rows: m(rows).square().sum())) < 1e-5
+
+
+@pytest.mark.parametrize("flash", [False, True], ids=["positions", "bounds"])
+def test_the_examples_of_a_padding_free_batch_are_found(flash):
+    model, docs = lora_model(), documents((9, 5, 13, 5, 7))[::2]
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=flash)
+    with gramtorch.capture(model) as batch:
+        model(**collator(docs), use_cache=False).loss.backward()
+    shares = torch.tensor([8, 12, 6]) / 26
+    assert error(batch.gram, models.loop_gram(model, docs) * shares.outer(shares)) < 1e-5

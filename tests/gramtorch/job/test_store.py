@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 import gramtorch
 from gramtorch.files.folder import Folder
 from gramtorch.files.tensorfile import Format
 from gramtorch.job.store import FORMAT
 from tests.support.layers import error
-from tests.support.models import base_model, documents, lora_model
+from tests.support.models import base_model, documents, lora_model, with_lora
 
 DOCS, QUERIES = documents([9, 30, 2, 17, 24, 17, 5, 11, 8, 13]), documents([7, 12], 5)
 SAMPLE = Path(__file__).parents[2] / "samples" / "store-v1"
@@ -172,3 +173,70 @@ def test_format_version_1(tmp_path):
         progress=done.append,
     )
     assert (found.tolist(), done) == ([[5, 1, 2], [1, 10, -1], [2, -1, 1]], [1])
+
+
+def smoothed(by):
+    def loss_fn(model, batch):
+        ids = batch["input_ids"]
+        logits = model(input_ids=ids).logits[:, :-1].float()
+        return cross_entropy(logits.mT, ids[:, 1:], reduction="none", label_smoothing=by).mean(1)
+
+    return loss_fn
+
+
+@pytest.mark.parametrize("name", ["gram", "retrain"])
+def test_a_setting_that_no_witness_feels_is_refused(tmp_path, name):
+    run = {"subsets": [[1]], "optimizer": "sgd", "lr": 0.1, "steps": 1} if name == "retrain" else {}
+    job = getattr(gramtorch, name)
+    old, new = (with_lora(base_model("mistral", sliding_window=size)) for size in (None, 40))
+    job(old, DOCS, store=tmp_path, **run)
+    job(old.train(), DOCS, store=tmp_path, **run)
+    with pytest.raises(ValueError, match=r"the model's configuration \(with .*\) changed"):
+        job(new, DOCS, store=tmp_path, **run)
+
+
+def test_a_change_of_the_loss_within_16_bit_rounding_is_refused(tmp_path):
+    model, docs = with_lora(base_model().bfloat16()), documents([12] * 5)[::2]
+    gram = gramtorch.gram(model, docs, loss_fn=smoothed(0.0), store=tmp_path)
+    assert torch.equal(gramtorch.gram(model, docs, loss_fn=smoothed(0.0), store=tmp_path), gram)
+    with pytest.raises(ValueError, match=r"loss_fn \(with .*\) changed"):
+        gramtorch.gram(model, docs, loss_fn=smoothed(0.001), store=tmp_path)
+
+
+class Weighted:
+    """It weights only the last document, and counts its calls."""
+
+    def __init__(self, weights):
+        self.settings, self.calls, self.log = {"weights": weights}, 0, []
+
+    def __call__(self, model, batch):
+        self.calls += 1
+        self.log.append(len(batch["x"]))
+        return model(batch["x"])[:, 0] * torch.as_tensor(self.settings["weights"])[batch["kind"]]
+
+
+@pytest.mark.parametrize("form", [list, torch.tensor])
+def test_a_losss_settings_count_and_its_state_does_not(tmp_path, form):
+    model, loss_fn = torch.nn.Linear(2, 1), Weighted(form([1.0, 2.0]))
+    docs = [{"x": torch.randn(2), "kind": i // 4} for i in range(5)]
+    run = {"optimizer": "sgd", "lr": 0.1, "steps": 1, "details": True}
+    for _ in range(2):
+        gramtorch.gram(model, docs, loss_fn=loss_fn, store=tmp_path)
+    runs = [gramtorch.retrain(model, docs, [[0]], loss_fn=loss_fn, **run) for _ in range(2)]
+    assert len(gramtorch.Runs.pool(runs).subsets) == 2
+    loss_fn.settings["weights"][1] = 3.0
+    with pytest.raises(ValueError, match="loss_fn"):
+        gramtorch.gram(model, docs, loss_fn=loss_fn, store=tmp_path)
+    with pytest.raises(ValueError, match="expected runs of one configuration, got loss_fn"):
+        gramtorch.Runs.pool([*runs, gramtorch.retrain(model, docs, [[0]], loss_fn=loss_fn, **run)])
+
+
+@pytest.mark.parametrize("band", [7, 1024])
+def test_many_appends_leave_few_files(tmp_path, monkeypatch, band):
+    monkeypatch.setattr("gramtorch.job.tiling.BAND_DOCS", band)
+    model, x = torch.nn.Linear(3, 1, bias=False), torch.randn(21, 3)
+    for count in range(1, 22):
+        docs = [{"x": row} for row in x[:count]]
+        gram = gramtorch.gram(model, docs, loss_fn=lambda m, b: m(b["x"]), store=tmp_path)
+        assert error(gram, x[:count] @ x[:count].T) < 1e-6
+    assert len(contents(tmp_path)) <= 21 * (3 if band > 21 else 4)

@@ -51,3 +51,20 @@ def test_a_non_finite_document_is_named_within_its_batch():
     docs = [{"input_ids": ids} for ids in ([3, 4, 5], [3, 0, 5], [5, 4, 3], [5, 4, 3, 6])]
     with pytest.raises(ValueError, match=r"document 1 .* finite loss"):
         gramtorch.token_scores(model, docs, {"input_ids": [4, 5, 6]})
+
+
+def test_a_layer_with_no_second_derivative_is_refused():
+    class FirstOnly(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.detach() * 2
+
+    model = lora_model()
+    attention = model.base_model.model.model.layers[1].self_attn
+    attention.o_proj.register_forward_hook(lambda module, args, y: FirstOnly.apply(y))
+    with pytest.raises(ValueError, match="token scores that do not add up"):
+        gramtorch.token_scores(model, documents(), documents()[0])

@@ -8,7 +8,7 @@ import torch
 import gramtorch
 from gramkernels.backends import cpu
 from tests.support.layers import error
-from tests.support.models import documents, loop_gram, lora_model
+from tests.support.models import base_model, documents, loop_gram, lora_model, with_lora
 
 DOCS = documents()
 
@@ -70,3 +70,50 @@ def test_the_check_costs_a_few_tokens():
     embedding.register_forward_pre_hook(lambda module, args: tokens.append(args[0].numel()))
     gramtorch.gram(model, documents((60, 50)))
     assert tokens == [7, 19, 110]
+
+
+def ill_conditioned():
+    """Rounding grows through it, as in a real model, until 16-bit gradients tell nothing."""
+    return with_lora(base_model(num_hidden_layers=8, initializer_range=0.5).bfloat16())
+
+
+@pytest.mark.cpu_default
+def test_noise_does_not_excuse_a_kernel_that_writes_zeros(monkeypatch, routes):
+    model = ill_conditioned()
+    gramtorch.gram(model, DOCS)
+    monkeypatch.setattr(cpu._C, "sweep", lambda *args: None)
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+    with pytest.warns(gramtorch.SlowPathWarning, match="the kernel's outer products"):
+        assert error(gramtorch.gram(model, DOCS), loop_gram(model, DOCS)) < 0.1
+    assert [route.name for route in routes] == ["packed", "autograd"]
+
+
+def test_noise_does_not_excuse_a_wrong_route(routes):
+    model = ill_conditioned()
+    mlp = model.base_model.model.model.layers[0].mlp
+    mlp.register_forward_hook(lambda module, args, h: h + h.detach().mean((0, 1)))
+    with pytest.warns(gramtorch.SlowPathWarning, match="away from autograd"):
+        gramtorch.gram(model, DOCS)
+    assert routes[0].name == "single"
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_an_activated_lora_finds_its_invocation_in_each_document(routes):
+    settings = {"alora_invocation_tokens": [7, 8], "modules_to_save": ["norm"]}
+    model, docs = lora_model(task_type="CAUSAL_LM", **settings), documents((22, 24, 26, 25))
+    for i, doc in enumerate(docs):
+        doc["input_ids"][5 + i : 7 + i] = 7, 8
+    assert error(gramtorch.gram(model, docs), loop_gram(model, docs)) < 1e-5
+
+
+@pytest.mark.cpu_default
+def test_an_8_bit_base_runs_one_document_at_a_time(routes):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    model = base_model()
+    for mlp in (layer.mlp for layer in model.model.layers):
+        layer = bitsandbytes.nn.Linear8bitLt(48, 32, False, has_fp16_weights=False, threshold=0.5)
+        layer.load_state_dict(mlp.down_proj.state_dict())
+        mlp.down_proj = layer.to("cpu")
+    model = with_lora(model, target_modules=["q_proj"])
+    assert error(gramtorch.gram(model, DOCS), loop_gram(model, DOCS)) < 1e-3
+    assert routes[0].name == "single"

@@ -93,3 +93,25 @@ def test_unusable_optimizers():
     ]:
         with pytest.raises(ValueError, match=message):
             gramtorch.gram(model, DOCS, precond=optimizer)
+
+
+@pytest.mark.parametrize("prefix", ["", "module._orig_mod."])
+def test_state_that_is_keyed_by_name_is_matched_by_name(tmp_path, prefix):
+    """As FSDP saves it, and in another order than the model's."""
+    model = lora_model()
+    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad][::-1]
+    optimizer = torch.optim.AdamW([{"params": [p for _, p in named]}, {"params": []}])
+    for _, param in named:
+        param.grad = torch.randn_like(param)
+    optimizer.step()
+    saved = optimizer.state_dict()
+    saved["state"] = {prefix + name: saved["state"][i] for i, (name, _) in enumerate(named)}
+    saved["param_groups"][0]["params"] = list(saved["state"])
+    torch.save(saved, tmp_path / "optimizer.pt")
+    found, expected = (gramtorch.gram(model, DOCS, precond=own) for own in (tmp_path, optimizer))
+    assert error(found, expected) < 1e-6
+
+
+def test_a_misspelt_option_is_refused_also_with_nothing_to_estimate():
+    with pytest.raises(TypeError, match="memroy"):
+        gramtorch.fit_preconditioner(lora_model(), DOCS, "identity", memroy="1GiB")

@@ -86,3 +86,9 @@ def test_edges():
     observed[3, 7] = torch.nan
     with pytest.raises(ValueError, match=r"observed: expected finite values, got NaN at \[3, 7\]"):
         lds(predicted, observed, subsets)
+
+
+def test_a_few_runs_claim_no_interval():
+    changes, subsets = torch.randn(4, 9), [[0], [1], [2], [3]]
+    assert tuple(lds(changes, changes, subsets)) == pytest.approx((1, -1, 1))
+    assert tuple(lds(changes, changes, subsets, baseline=changes)) == (0, -2, 2)
