@@ -6,13 +6,15 @@ M ← Π(β M + G)      D = Π(polar(M))      X ← the best rank-r approximatio
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gramkernels.backends.interface import Kernels, Stack
-from gramkernels.backends.selection import kernels_for
+from gramkernels.backends.selection import backend_for, kernels_for
+from gramkernels.backends.trials import passes, samples
 from gramkernels.checks import check_float, check_like, check_memory, result_dtype
 from gramkernels.memory import empty, to_device, to_float64
 from gramkernels.riemannion import algebra
@@ -57,7 +59,7 @@ def riemannion_step(layers: Sequence[Layer]) -> None:
     for (rank, _, _), members in groups.items():
         own = [layers[index] for index in members]
         stacks = [stack for layer in own for stack in _stacks(layer, rank)]
-        kernels = kernels_for(own[0].a) if rank <= _LARGEST_KERNEL_RANK else None
+        kernels = _kernels(own[0].a, rank)
         grams = kernels.stack_grams(stacks) if kernels else _reference_grams(stacks)
         grams = grams.unflatten(0, (-1, 2))
         finite = grams.diagonal(dim1=2, dim2=3).sum((1, 2)).isfinite()
@@ -72,6 +74,23 @@ def riemannion_step(layers: Sequence[Layer]) -> None:
     for kernels, stacks, mixes in updates:
         _update(kernels, stacks, mixes)
     torch.autograd.graph.increment_version([t for layer in layers for t in (layer.a, layer.b)])
+
+
+def _kernels(like: Tensor, rank: int) -> Kernels | None:
+    kernels = kernels_for(like) if rank <= _LARGEST_KERNEL_RANK else None
+    if kernels and backend_for(like) == "triton":
+        trial = partial(_try, kernels, like.device, rank)
+        return kernels if passes("Riemannion's kernel", (like.device, rank), trial) else None
+    return kernels
+
+
+def _try(kernels: Kernels, device: torch.device, rank: int) -> list[tuple[Tensor, Tensor]]:
+    *tensors, mixes = samples(device, torch.float32, *[(70, rank)] * 3, (1, 2 * rank, 2 * rank))
+    stack = Stack(*tensors)
+    grams = kernels.stack_grams([stack]), _reference_grams([stack])
+    expected = _stacked(stack) @ mixes[0]
+    kernels.stack_update([stack], mixes)
+    return [grams, (torch.cat(stack[:2], 1), expected)]
 
 
 def _check(index: int, layer: Layer) -> None:

@@ -11,6 +11,7 @@ from gramkernels.backends.gpu import kernels, launch, tiles
 from gramkernels.backends.gpu.launch import Launch, cdiv, shared_dtype
 from gramkernels.backends.interface import Sweep
 from gramkernels.backends.trials import passes, samples
+from gramkernels.memory import to_device
 
 
 def panel_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -46,27 +47,42 @@ def sweep(cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
             weight = None
         if out is None or thin is None:
             continue
-        docs, m, n = out.shape
-        plan = Launch(
-            tiles.sweep_name(m, aligned=_aligned(thin, wide, out)), wide, _operand(wide, thin)
+        name = tiles.sweep_name(out.shape[1], aligned=_aligned(thin, wide, out))
+        plan = Launch(name, wide, _operand(wide, thin))
+        split = plan.dtype == torch.float32 and passes(
+            "The outer products on tensor cores", (wide.device, name), partial(_try_sweep, plan)
         )
-        col_tiles, shares = cdiv(n, plan.tile.cols), None
-        if weight is not None:
-            shares = weight.new_empty(col_tiles, wide.shape[0], m)
-        plan(
-            kernels.sweep_kernel,
-            (docs * cdiv(m, plan.tile.rows) * col_tiles,),
-            cu_seqlens,
-            *_strided(thin, 1),
-            *_strided(wide, 1),
-            *_rows(root),
-            *(out, out.stride(0), out.stride(1)),
-            *_rows(weight),
-            *_rows(shares),
-            **plan.arithmetic(split=True),
-        )
-        if shares is not None and projected is not None:
-            _reduce(shares, projected, lower=False, add=True)
+        _launch_sweep(plan, cu_seqlens, Sweep(wide, thin, root, out, weight, projected), split)
+
+
+def _launch_sweep(plan: Launch, cu_seqlens: Tensor, sweep: Sweep, split: bool) -> None:
+    wide, thin, root, out, weight, projected = sweep
+    assert thin is not None and out is not None
+    docs, m, n = out.shape
+    col_tiles = cdiv(n, plan.tile.cols)
+    shares = None if weight is None else weight.new_empty(col_tiles, wide.shape[0], m)
+    plan(
+        kernels.sweep_kernel,
+        (docs * cdiv(m, plan.tile.rows) * col_tiles,),
+        cu_seqlens,
+        *_strided(thin, 1),
+        *_strided(wide, 1),
+        *_rows(root),
+        *(out, out.stride(0), out.stride(1)),
+        *_rows(weight),
+        *_rows(shares),
+        **plan.arithmetic(split=split),
+    )
+    if shares is not None and projected is not None:
+        _reduce(shares, projected, lower=False, add=True)
+
+
+def _try_sweep(plan: Launch) -> list[tuple[Tensor, Tensor]]:
+    rows, cols = plan.tile.rows, plan.tile.cols + 16
+    wide, thin = samples(plan.device, torch.float32, (50, cols), (50, rows))
+    out = wide.new_zeros(1, rows, cols)
+    _launch_sweep(plan, to_device([0, 50], plan.device), Sweep(wide, thin, None, out), True)
+    return [(out[0], thin.T @ wide)]
 
 
 def _can_share(weight: Tensor, out: Tensor) -> bool:
