@@ -57,7 +57,8 @@ def sweep(cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
 
 def _launch_sweep(plan: Launch, cu_seqlens: Tensor, sweep: Sweep, split: bool) -> None:
     wide, thin, root, out, weight, projected = sweep
-    assert thin is not None and out is not None
+    assert thin is not None
+    assert out is not None
     docs, m, n = out.shape
     col_tiles = cdiv(n, plan.tile.cols)
     shares = None if weight is None else weight.new_empty(col_tiles, wide.shape[0], m)
