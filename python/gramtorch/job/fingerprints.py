@@ -33,11 +33,15 @@ def fingerprints(model: nn.Module, loss_fn: Any, run: Callable[[], object]) -> d
     `run` computes a loss. What that changes, such as a count of calls, is state and is left out.
     """
     libraries = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES[:3])
-    sources = {f"the model's configuration (with {libraries})": lambda: _of_model(model)}
+    sources = {
+        f"the model's configuration (with {libraries})": lambda: _of_model(
+            model, {id(model): model}
+        )
+    }
     if loss_fn is not None:
         python = "{}.{}".format(*sys.version_info)
         sources[f"loss_fn (with Python {python})"] = lambda: _describe(
-            "", loss_fn, _DEPTH, {id(model)}
+            "", loss_fn, _DEPTH, {id(model): model}
         )
     before = {name: dict(source()) for name, source in sources.items()}
     run()
@@ -57,7 +61,7 @@ def is_versioned(name: str) -> bool:
     return " (with " in name
 
 
-def _of_model(model: nn.Module) -> Facts:
+def _of_model(model: nn.Module, seen: dict[int, Any]) -> Facts:
     for name, module in model.named_modules():
         yield f"{name}/class", type(module).__name__
         for key, value in vars(module).items():
@@ -69,8 +73,8 @@ def _of_model(model: nn.Module) -> Facts:
                     f"original_{key}", buffer
                 )  # Dynamic RoPE rewrites its own.
                 yield f"{name}/{key}", digest({"": own})
-        if not type(module).__module__.startswith(_LIBRARIES):
-            yield from _describe(f"{name}/forward", type(module).forward, _DEPTH, {id(model)})
+        if not _is_library(type(module)):
+            yield from _describe(f"{name}/forward", type(module).forward, _DEPTH, seen)
     if (config := structure.text_config(model)) is not None:
         for key, value in config.to_dict().items():
             if not key.startswith(("_", "output_", "return_")) and key not in _IDLE:
@@ -79,11 +83,15 @@ def _of_model(model: nn.Module) -> Facts:
             yield "config/ignores the cap", config._attn_implementation == "sdpa"
 
 
+def _is_library(thing: Any) -> bool:
+    return (thing.__module__ or "").partition(".")[0] in _LIBRARIES
+
+
 def _is_plain(value: Any) -> bool:
     return isinstance(value, _PLAIN) or (isinstance(value, tuple) and all(map(_is_plain, value)))
 
 
-def _describe(path: str, value: Any, depth: int, seen: set[int]) -> Facts:
+def _describe(path: str, value: Any, depth: int, seen: dict[int, Any]) -> Facts:
     """The code and the values that an object reaches, outside the libraries that it calls."""
     if _is_plain(value):
         yield path, repr(value)
@@ -93,13 +101,14 @@ def _describe(path: str, value: Any, depth: int, seen: set[int]) -> Facts:
             digest({"": value}) if not (value.requires_grad or value.is_sparse) else "tensor",
         )
     elif depth and id(value) not in seen:
-        label, parts = _parts(value)
+        seen[id(value)] = value
+        label, parts = _parts(value, seen)
         yield path, label
         for name, part in parts:
-            yield from _describe(f"{path}/{name}", part, depth - 1, seen | {id(value)})
+            yield from _describe(f"{path}/{name}", part, depth - 1, seen)
 
 
-def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
+def _parts(value: Any, seen: dict[int, Any]) -> tuple[str, list[tuple[Any, Any]]]:
     """What an object is, and what is inside it."""
     if isinstance(value, functools.partial):
         return "partial", [*enumerate((value.func, *value.args)), *value.keywords.items()]
@@ -111,7 +120,7 @@ def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
         ]
         return f"{value.co_code.hex()} {value.co_names}", list(enumerate(constants))
     if isinstance(value, types.FunctionType):
-        if (value.__module__ or "").startswith(_LIBRARIES) and not hasattr(value, "__wrapped__"):
+        if _is_library(value) and not hasattr(value, "__wrapped__"):
             return value.__qualname__, []
         cells = [c.cell_contents for c in value.__closure__ or () if c != types.CellType()]
         used = [(n, value.__globals__[n]) for n in _names(value.__code__) if n in value.__globals__]
@@ -119,8 +128,10 @@ def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
         return "function", [*enumerate(own), *used]
     if isinstance(value, Mapping | list | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        plain = [(repr(k), v) for k, v in items if _is_plain(k)] if len(value) <= _ITEMS else []
-        return f"{len(value)} items", plain
+        named = [(repr(key), item) for key, item in items if _is_plain(key)]
+        if len(named) <= _ITEMS:
+            return f"{len(named)} items", named
+        return digest({}, [repr(pair) for pair in named if _is_plain(pair)]), []
     kind = type(value)
     if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):
         return value.__name__, []
@@ -128,12 +139,12 @@ def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
         return digest({}, value.tobytes().hex()) if hasattr(value, "tobytes") else kind.__name__, []
     if isinstance(value, nn.Module):  # Such as a reference model, or a criterion.
         state = {k: v for k, v in value.state_dict().items() if isinstance(v, Tensor)}
-        return digest(state, dict(_of_model(value))), []
+        return digest(state, dict(_of_model(value, seen))), []
     if kind.__module__.partition(".")[0] in sys.stdlib_module_names - {"types", "argparse"}:
         return kind.__name__, []
     fields = [(k, v) for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("__")]
     methods = [(k, v) for k, v in vars(kind).items() if isinstance(v, types.FunctionType)]
-    return kind.__name__, [] if kind.__module__.startswith(_LIBRARIES) else fields + methods
+    return kind.__name__, [] if _is_library(kind) else fields + methods
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

@@ -14,8 +14,8 @@ from torch.utils import _pytree as pytree
 
 from gramkernels.memory import to_device
 
-# Steps of a graph that can move rows by the data's values. Python can too, through `select`.
-_MOVING = re.compile("Index|Gather|Sort|Scatter|MaskedSelect|Take|Put|Topk|Unbind|Pack|Select")
+# Steps of a graph that can move rows about. Python code can too, by picking rows or slices of them.
+_MOVING = re.compile("Index|Gather|Sort|Scatter|MaskedSelect|Take|Put|Topk|Unbind|Pack|Flip|Roll")
 
 
 def moves_rows(losses: Tensor) -> bool:
@@ -26,10 +26,8 @@ def moves_rows(losses: Tensor) -> bool:
         if node is not None and node not in seen:
             seen.add(node)
             name = node.name()
-            if name == "SelectBackward0":
-                if node._saved_dim == 0:
-                    return True
-            elif _MOVING.search(name):
+            picks = name == "SelectBackward0" or (name == "SliceBackward0" and node._saved_start)
+            if _MOVING.search(name) or (picks and node._saved_dim == 0):
                 return True
             waiting.extend(following for following, _ in node.next_functions)
     return False

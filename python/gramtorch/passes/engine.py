@@ -1,5 +1,6 @@
 """Runs documents through a model by the checked route, a batch at a time."""
 
+import gc
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -152,6 +153,7 @@ class Engine:
         while True:
             with suppress(_TooLargeError):
                 return work()
+            gc.collect()  # The error's traceback may still hold the failed batch's activations.
 
     @contextmanager
     def _watching(self, batch: Sequence[Document]) -> Iterator[None]:
@@ -197,8 +199,12 @@ class Engine:
         tokens, gradients = sum(doc.length for doc in docs), None
         if (tokens < self._too_many_tokens and not self._alone) or len(docs) == 1:
             discard = partial(settle, False) if settle else lambda: None
+            failed = True
             with suppress(_TooLargeError), self._watching(docs):
                 gradients = self._attempt(self._route_for(route, docs), docs, dense, discard)
+                failed = False
+            if failed:
+                gc.collect()
             if settle:
                 settle(gradients is not None)
         if gradients is None and len(docs) == 1:

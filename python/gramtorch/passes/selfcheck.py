@@ -85,7 +85,8 @@ class _Probe:
         self._docs = probe_documents(loss, docs)
         self._mean_length = sum(doc.length for doc in docs) / len(docs)
         self._plain = Schema(params)
-        self._truth = self._autograd()
+        alone = self._autograd()
+        self._truth, self._truth_loss = alone.gradients, alone.losses[0]
         self._norms = torch.stack([block.view(self._truth.dense).norm() for block in self._plain])
 
     def is_telling(self) -> bool:
@@ -97,15 +98,15 @@ class _Probe:
         loss, count = self._loss, len(self._docs)
         if loss.causal or getattr(loss.loss_fn, "unbatched", False):
             return
-        found = self._plain.like.new_zeros(1, dtype=self._plain.dtype)
+        mixes = False
         # A loss that cannot take a batch at all is tried one document at a time.
         with attribution.watching_outputs(loss.model, count) as reached, suppress(Exception):
-            losses = loss(Batch(self._docs, packed=False), {})
-            grads = torch.autograd.grad(losses[1], [*self._params.values()], allow_unused=True)
-            found = torch.stack(
-                [g.to_dense().abs().sum().to(found) for g in grads if g is not None]
-            )
-        if max(reached, default=0) > 1 or (not self._norms.any() and found.sum() > 0):
+            own = loss(Batch(self._docs, packed=False), {})[1]
+            torch.autograd.grad(own, [*self._params.values()], allow_unused=True)
+            alone = self._truth_loss.to(own)
+            differs = (own - alone).abs() > max(1e-3, 16 * loss.rounding) * alone.abs()
+            mixes = bool(differs) and (max(reached, default=0) > 1 or not self._norms.any())
+        if mixes:
             raise ValueError(
                 "loss_fn: expected a loss of one document alone, got one that uses the others in "
                 "its batch, as in-batch negatives do. Give each document its own negatives."
@@ -135,9 +136,9 @@ class _Probe:
             route = replace(route, taps=taps)
         raise _MismatchError("a trainable parameter's uses cannot be told apart by document")
 
-    def _autograd(self) -> Gradients:
+    def _autograd(self) -> Outcome:
         route = Route("autograd", self._loss)
-        return route.run(self._plain, self._docs[1:2], self._plain.allocate(1)).gradients
+        return route.run(self._plain, self._docs[1:2], self._plain.allocate(1))
 
     def _compare(self, found: Gradients, own: int, route: Route) -> None:
         (gram,) = Products(found.schema, {}, lambda block: "")(found).values()
@@ -200,7 +201,7 @@ class _Probe:
             for module in self._loss.model.modules():
                 if any(True for _ in module.parameters(recurse=False)):
                     stack.enter_context(module.register_forward_hook(shake))
-            return self._gap(self._autograd(), 0)
+            return self._gap(self._autograd().gradients, 0)
 
 
 def _check_kernels(outcome: Outcome) -> None:

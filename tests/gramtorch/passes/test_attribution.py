@@ -31,13 +31,26 @@ def sorted_in_python(model, batch):
     return torch.stack([losses[order.index(i)] for i in range(len(order))])
 
 
+def sorted_by_slices(model, batch):
+    order = batch["length"].argsort(stable=True).tolist()
+    losses = model[1](model[0](batch["x"][order]).tanh()).square().sum((1, 2))
+    return torch.cat([losses[(i := order.index(doc)) : i + 1] for doc in range(len(order))])
+
+
+def flipped(model, batch):
+    """The probe's document is the middle one, which stays where it is."""
+    return model[1](model[0](batch["x"].flip(0)).tanh()).square().sum((1, 2)).flip(0)
+
+
 def masked(model, batch):
     hidden, mask = model[0](batch["x"]).tanh(), torch.arange(10) < batch["length"][:, None]
     picked = model[1](hidden[mask])[:, 0].square()
     return hidden.new_zeros(len(hidden)).index_add(0, mask.nonzero()[:, 0], picked)
 
 
-@pytest.mark.parametrize("loss_fn", [sorted_by_length, sorted_in_python, masked])
+@pytest.mark.parametrize(
+    "loss_fn", [sorted_by_length, sorted_in_python, sorted_by_slices, flipped, masked]
+)
 @settings(max_examples=8)
 @given(rest=st.permutations([0, 0, 1, 1, 2, 2]))
 def test_a_batch_may_be_sorted_or_masked(loss_fn, rest):
@@ -84,6 +97,19 @@ def test_in_batch_negatives_are_refused(own_negatives):
     docs = [{key: torch.randn(8) for key in ("anchor", "positive", "negative")} for _ in range(6)]
     with pytest.raises(ValueError, match="in-batch negatives"):
         gramtorch.gram(nn.Linear(8, 8), docs, loss_fn=loss_fn)
+
+
+@pytest.mark.filterwarnings("ignore::gramtorch.SlowPathWarning")
+def test_prototypes_that_all_documents_share_are_no_negatives():
+    """There are as many of them as the probe has documents."""
+    model, prototypes = nn.Linear(8, 8), torch.randn(3, 8)
+    docs = [{"x": torch.randn(8)} for _ in range(5)]
+
+    def loss_fn(model, batch):
+        return -(model(batch["x"]) @ model(prototypes).T).log_softmax(1)[:, 0]
+
+    found = gramtorch.gram(model, docs, loss_fn=loss_fn)
+    assert error(found, loop_gram(model, docs, alone(loss_fn))) < 1e-5
 
 
 def test_a_loss_on_near_identical_pairs_is_as_accurate_as_autograd():
