@@ -79,9 +79,9 @@ class Job:
         if folder and stored:
             folder.compare(stored, self._key)
             engine.lay_out(stored["factored"])
+        engine.budget.reserve(result, "the result")
         make_room(engine, self._source)
         engine.budget.favour_gradients()
-        engine.budget.reserve(result, "the result")
         # A tile is formed before it is put in place, and a preconditioner has a few vectors.
         tile = min(self.shape.nbytes, tiling.BAND_DOCS**2 * len(self.shape.keys) * 4)
         plain = not isinstance(self._source, str) and not self._source.roots

@@ -40,11 +40,11 @@ def token_scores(
     options: Any = {"reduction": reduction, "truncate": truncate, "progress": progress}
     options["precision"] = precision
     with open_engine(model, docs, [query], loss_fn=None, memory=memory, **options) as engine:
+        engine.budget.refit(_twice_differentiated(engine))
         make_room(engine, source)
         engine.budget.set_aside(
             4 * sum(b.param.nbytes for b in engine.schema), "the query's gradient"
         )
-        engine.budget.refit(_twice_differentiated(engine))
         roots = (fit(engine, source) if isinstance(source, str) else source).bind(engine.schema)
         gradient = engine.gather(engine.queries or [])
         direction = {
