@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 
+from gramkernels import backend_for
 from gramkernels.layers.attention import Packing, causal_attention, has_kernel
 from tests.support.layers import TOLERANCE, assert_same_gradients
 
@@ -22,22 +23,24 @@ def plain(q, k, v, scale, window=None, cap=None):
     return (scores.where(seen, -torch.inf).softmax(2) @ v).transpose(0, 1)
 
 
-def check(device, dtype, heads, key_heads, size, scale, **limits):
+def check(device, dtype, heads, key_heads, size, scale, slack=1, **limits):
     inputs = [torch.randn(211, n, size).to(device, dtype) for n in (heads, key_heads, key_heads)]
     packing = Packing(torch.tensor(BOUNDS), 211)
     assert_same_gradients(
         lambda *qkv: causal_attention(*qkv, packing, scale, **limits),
         lambda *qkv: plain(*qkv, scale, **limits),
         inputs,
-        TOLERANCE[dtype],
+        slack * TOLERANCE[dtype],
     )
     return has_kernel(*inputs[:2], **limits)
 
 
-@pytest.mark.parametrize(("heads", "key_heads", "size"), [(1, 1, 1), (4, 2, 64), (2, 2, 21)])
+@pytest.mark.parametrize(("heads", "key_heads", "size"), [(1, 1, 1), (6, 2, 64), (3, 3, 21)])
 @pytest.mark.parametrize("scale", [0.1, 5.0])
 def test_matches_float64(device, heads, key_heads, size, scale):
-    check(device, torch.float32, heads, key_heads, size, scale)
+    # Scores reach 150 here. The Triton kernels form them again, so their last bit, 2e-5, counts.
+    again = scale > 1 and backend_for(torch.empty(0, device=device)) == "triton"
+    check(device, torch.float32, heads, key_heads, size, scale, 3 if again else 1)
 
 
 @pytest.mark.parametrize(
