@@ -6,15 +6,15 @@ from torch import Tensor
 import gramkernels
 from gramkernels import LinearSignals
 
-# On a GPU a group is about one transformer block. A CPU takes signals while they are in its cache.
-_GPU_GROUP, _CPU_GROUP = 16, 4
+# About one transformer block. On a CPU, groups of 4 take a fifth longer, and larger ones no less.
+_GROUP = 16
 
 
 class FeatureWriter:
     """Writes gradients to columns of `out`. They are there only after `flush`."""
 
     def __init__(self, out: Tensor) -> None:
-        self.out, self._most = out, _CPU_GROUP if out.is_cpu else _GPU_GROUP
+        self.out = out
         self._layers: list[LinearSignals] = []
         self._starts: list[int] = []
         self._bounds: list[int] = []
@@ -26,7 +26,7 @@ class FeatureWriter:
             self._bounds, self._cu_seqlens = bounds, torch.tensor(bounds, device="cpu")
         self._layers.append(signals)
         self._starts.append(start)
-        if len(self._layers) == self._most:
+        if len(self._layers) == _GROUP:
             self.flush()
 
     def flush(self) -> None:
