@@ -12,7 +12,7 @@ from torch import Tensor
 import gramkernels as gk
 from bench.inputs import Layer, Shape
 from gramkernels.layers.attention import Packing, causal_attention
-from gramkernels.layers.cross_entropy import Squash, cross_entropy
+from gramkernels.layers.cross_entropy import LogitTransform, linear_cross_entropy
 from gramkernels.layers.gates import gated
 from gramkernels.layers.matmul import Weight
 from gramkernels.layers.norms import rms_norm
@@ -76,11 +76,13 @@ def _pointwise(layer: Layer) -> Tensor:
     return torch.cat([_with_gradients(*step) for step in steps])
 
 
-def _head(layer: Layer, squash: Squash) -> Tensor:
+def _head(layer: Layer, transform: LogitTransform) -> Tensor:
     """In float32 its products are split."""
     weight = Weight.of(layer.dy.T @ layer.x / len(layer.x), layer.x.dtype, frozen=False)
     targets = torch.arange(len(layer.x), device=layer.x.device) % layer.dy.shape[1]
-    return _with_gradients(lambda x: cross_entropy(x, weight, None, targets, squash), layer.x)
+    return _with_gradients(
+        lambda x: linear_cross_entropy(x, weight, None, targets, transform), layer.x
+    )
 
 
 def _ridge(layer: Layer) -> Tensor:
@@ -114,7 +116,7 @@ def configurations() -> Iterator[tuple[str, Call, Shape, torch.dtype]]:
             cases += [
                 ("grouped", _grouped, Shape(3, d_in, d_out, lengths, r - less)) for r in ranks
             ]
-            head = partial(_head, squash=Squash(0.5, 3.0) if less else Squash())
+            head = partial(_head, transform=LogitTransform(0.5, 3.0) if less else LogitTransform())
             cases += [("head", head, Shape(3, d_in, 30 * d_out, lengths))]
             width = 4096 - 8 * less
             cases += [("pointwise", _pointwise, Shape(3, width, width, lengths))]

@@ -25,7 +25,7 @@ from bench.inputs import Shape
 from bench.measure import relative_error
 from gramkernels.backends import trials
 from gramkernels.backends.gpu import backend, tiles
-from gramkernels.backends.gpu.tiles import Tile
+from gramkernels.backends.gpu.tiles import TileShape
 from gramkernels.backends.interface import Attention, Sweep
 from gramkernels.layers.attention import Packing
 
@@ -103,12 +103,12 @@ class Study(NamedTuple):
     tile: str
     dtype: torch.dtype
     make: Callable[[], Work]
-    candidates: list[Tile]
+    candidates: list[TileShape]
 
 
-def grid(*values: list[int]) -> list[Tile]:
+def grid(*values: list[int]) -> list[TileShape]:
     """Every tile from lists of rows, columns, depths, warps and stages."""
-    return list(itertools.starmap(Tile, itertools.product(*values)))
+    return list(itertools.starmap(TileShape, itertools.product(*values)))
 
 
 def studies() -> Iterator[Study]:
@@ -116,7 +116,7 @@ def studies() -> Iterator[Study]:
         for result, name in enumerate(["attend", "queries", "keys"]):
             half = grid([64], [32, 64], [0], [4], [1, 2]) + grid([128], [32, 64], [0], [8], [2])
             full = grid([64], [16, 32], [0], [4], [1]) + grid([32], [16, 32], [0], [4, 8], [1])
-            for dtype, candidates in (HALF, half), (FULL, [*full, Tile(128, 16, 0, 8, 1)]):
+            for dtype, candidates in (HALF, half), (FULL, [*full, TileShape(128, 16, 0, 8, 1)]):
                 make = partial(attention, dtype, *heads, result)
                 yield Study(f"{name}{heads[2]}", dtype, make, candidates)
     for way, rank in itertools.product(["grouped", "sweep"], [16, 64]):
@@ -139,7 +139,7 @@ def studies() -> Iterator[Study]:
     for size in 32, 64, 128:
         shapes = itertools.product([size // 8, size // 4], [size // 8, size // 4])
         candidates = [
-            Tile(rows, size, depth, max(rows * depth // 64, 1), 1) for rows, depth in shapes
+            TileShape(rows, size, depth, max(rows * depth // 64, 1), 1) for rows, depth in shapes
         ]
         yield Study(f"jacobi{size}", FULL, partial(eigh, size), candidates)
     yield Study("gate", FULL, gate, grid([2, 8], [256, 1024], [0], [4], [1]))
@@ -153,7 +153,7 @@ def _work(index: int) -> tuple[Study, Work]:
     return study, study.make()
 
 
-def _with_tile(index: int, tile: Tile, action: Callable[[Work], object]) -> object:
+def _with_tile(index: int, tile: TileShape, action: Callable[[Work], object]) -> object:
     with mock.patch.object(trials, "_problem", return_value=None):
         study, work = _work(index)
         with mock.patch.dict(tiles.TILES, {study.tile: (tile, tile)}):
@@ -163,7 +163,7 @@ def _with_tile(index: int, tile: Tile, action: Callable[[Work], object]) -> obje
                 return type(error).__name__
 
 
-def _compile(task: tuple[int, Tile]) -> None:
+def _compile(task: tuple[int, TileShape]) -> None:
     _with_tile(*task, lambda work: work())
 
 

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 import gramtorch
 from bench import corpus, models, peers
 from gramtorch import predictors
-from gramtorch.prediction.training import Recipe, open_trainee
+from gramtorch.prediction.training import Recipe, open_fine_tuner
 from gramtorch.prediction.validation import LAMBDAS, preconditioner_of, validate
 from gramtorch.scores import subsets as sampling
 
@@ -72,12 +72,12 @@ def checkpoint_grams(
     """The Gram after 0, 8, 16, 32, ... steps of one more run, which is never scored."""
     options = {"reduction": "mean", "loss_fn": None, "memory": None, "truncate": False}
     grams, precond = {}, preconditioner_of(recipe.optimizer)
-    with open_trainee(model, docs, recipe, **options) as trainee:
-        optimizers = trainee.optimizers()
+    with open_fine_tuner(model, docs, recipe, **options) as tuner:
+        optimizers = tuner.optimizers()
         for step in range(recipe.steps // 2 + 1):
             if step == 0 or (step >= 8 and step.bit_count() == 1):
                 grams[step] = gramtorch.gram(model, docs, precond=precond).cpu()
-            trainee.backward(members)
+            tuner.backward(members)
             for optimizer in optimizers:
                 optimizer.step()
     return grams
@@ -147,7 +147,7 @@ def plot(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
     panels = figure.subplots(2, len(results), sharey=True, squeeze=False)
     for (name, horizons), top, bottom in zip(results.items(), *panels, strict=True):
         steps = [h["steps"] for h in horizons]
-        plots.sweeps(top, LAMBDAS, {h["steps"]: h["sweep"] for h in horizons})
+        plots.by_lambda(top, LAMBDAS, {h["steps"]: h["sweep"] for h in horizons})
         plots.horizons(bottom, steps, [h["scores"] for h in horizons])
         top.set_title(name)
     for axes in panels[:, -1]:

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 import gramtorch.job.api
 from bench import measure, models, peers
 from bench.models import Docs
+from gramkernels.backends import blas
 from gramkernels.layers import matmul
 from gramtorch.models import structure
 
@@ -31,7 +32,7 @@ def ours(model: nn.Module, docs: Docs, precond: str = "identity") -> peers.Job:
 
 
 def on_mkl(model: nn.Module, docs: Docs) -> peers.Job:
-    matmul.ONEDNN = False
+    blas.ONEDNN = False
     return ours(model, docs)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+__all__ = ["empty", "float64_device", "release", "to_device", "to_float64"]
+
 _HUGE_PAGE = 2 << 20
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
 _libc = None if _ADVICE is None else ctypes.CDLL(None)

@@ -42,8 +42,9 @@ class Root(NamedTuple):
         shapes: list[Any] = [(rows, cols), (rows, rows), (cols, cols), (rows, "k")]
         for field, part, shape in zip(self._fields, self, shapes, strict=True):
             if part is not None:
-                require_tensors(**{f"{name}.{field}": part})
-                check_float(f"{name}.{field}", part, shape, device)
+                label = name if field == "diag" else f"{name}.{field}"
+                require_tensors(**{label: part})
+                check_float(label, part, shape, device)
 
 
 Precond = Tensor | Kron | Root | None
@@ -80,48 +81,41 @@ def flatten(name: str, precond: Precond) -> tuple[Tensor | None, Tensor | None, 
     return None, precond.left, precond.right
 
 
-class Parts(NamedTuple):
-    """A preconditioner inside an op, with the name that errors give it."""
+class Argument(NamedTuple):
+    """A diagonal or a `Kron` as a registered op receives it, with the name that errors give it."""
 
     name: str
-    diag: Tensor | None
-    left: Tensor | None
-    right: Tensor | None
+    parts: Root  # These are P's own diagonal and factors, and not yet their roots.
 
     def check(self, rows: int, cols: int, device: torch.device) -> None:
-        name, diag, left, right = self
-        if diag is not None:
-            if left is not None or right is not None:
-                raise ValueError(f"{name}: expected a diagonal or a Kron, got both")
-            check_float(name, diag, (rows, cols), device)
-        if left is not None:
-            check_float(f"{name}.left", left, (rows, rows), device)
-        if right is not None:
-            check_float(f"{name}.right", right, (cols, cols), device)
+        if self.parts.diag is not None and self.parts.has_matrices:
+            raise ValueError(f"{self.name}: expected a diagonal or a Kron, got both")
+        self.parts.check(self.name, rows, cols, device)
 
-    def roots(self, dtype: torch.dtype, *, symmetric: bool, transposed: bool = False) -> "Parts":
-        """Check the values, and return parts C with P = C @ C.T each.
+    def roots(self, dtype: torch.dtype, *, symmetric: bool, transposed: bool = False) -> Root:
+        """Check the values, and return a square root C of each part, so that the part is C @ C.T.
 
         A Gram takes any such C. Features need the `symmetric` one, which costs more.
         A diagonal's root is contiguous, and `transposed` if so asked.
         """
-        name, diag, left, right = self
+        name, (diag, left, right, _) = self
         if diag is not None:
             diag = diagonal_root(name, diag, dtype, transposed)
         if left is not None:
             left = _root(f"{name}.left", left, symmetric, dtype)
         if right is not None:
             right = _root(f"{name}.right", right, symmetric, dtype)
-        return Parts(name, diag, left, right)
+        return Root(diag, left, right)
 
-    def apply(self, g: Tensor) -> Tensor:
-        """These parts on gradients (N, m, n), in plain torch."""
-        _, diag, left, right = self
-        if diag is not None:
-            g = g * diag.to(g.dtype)
-        if left is not None:
-            g = left.to(g.dtype) @ g
-        return g if right is None else g @ right.to(g.dtype)
+
+def multiply(parts: Root, g: Tensor) -> Tensor:
+    """Return left @ (diag * g) @ right for gradients (N, m, n), in plain torch."""
+    diag, left, right, _ = parts
+    if diag is not None:
+        g = g * diag.to(g.dtype)
+    if left is not None:
+        g = left.to(g.dtype) @ g
+    return g if right is None else g @ right.to(g.dtype)
 
 
 # Results that last as long as the tensor that they were worked out from.
@@ -173,12 +167,12 @@ def _root(name: str, matrix: Tensor, symmetric: bool, dtype: torch.dtype) -> Ten
 
 
 def _factorise(name: str, matrix: Tensor, symmetric: bool) -> Tensor:
-    wide = _symmetrised(name, matrix)
+    precise = _symmetrised(name, matrix)
     if not symmetric:
-        factor, failed = torch.linalg.cholesky_ex(wide)
+        factor, failed = torch.linalg.cholesky_ex(precise)
         if not failed:
             return factor
-    roots, vectors = _root_spectrum(name, wide, matrix.dtype)
+    roots, vectors = _root_spectrum(name, precise, matrix.dtype)
     return (vectors * roots) @ vectors.T
 
 
@@ -189,18 +183,18 @@ def _rounding(dtype: torch.dtype) -> float:
 
 def _symmetrised(name: str, matrix: Tensor) -> Tensor:
     check_finite(name, matrix)
-    wide = to_float64(matrix)
-    skew = (wide - wide.T).norm()
-    if skew > 10 * _rounding(matrix.dtype) * wide.norm():
+    precise = to_float64(matrix)
+    skew = (precise - precise.T).norm()
+    if skew > 10 * _rounding(matrix.dtype) * precise.norm():
         raise ValueError(
             f"{name}: expected a symmetric matrix, got one that differs from its transpose by "
-            f"{skew / wide.norm():.2g} of its norm"
+            f"{skew / precise.norm():.2g} of its norm"
         )
-    return (wide + wide.T) / 2
+    return (precise + precise.T) / 2
 
 
-def _root_spectrum(name: str, wide: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    values, vectors = torch.linalg.eigh(wide)
+def _root_spectrum(name: str, precise: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(precise)
     if len(values) and values[0] < -_rounding(dtype) * values[-1]:
         raise ValueError(
             f"{name}: expected a positive semidefinite matrix, got the negative eigenvalue "

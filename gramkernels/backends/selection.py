@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -69,6 +69,19 @@ def kernels_for(tensor: Tensor) -> Kernels | None:
 def layer_kernels_for(tensor: Tensor) -> LayerKernels | None:
     """The fused layers' kernels for `tensor`, or None where its back end has none."""
     return cast(LayerKernels, _load("triton")) if backend_for(tensor) == "triton" else None
+
+
+def backend_status(name: str) -> tuple[bool, str]:
+    """Return whether the back end "cpu" or "triton" can run here, and on what or why not."""
+    if name not in _BACKENDS:
+        raise ValueError(f"backend: expected 'cpu' or 'triton', got {name!r}")
+    if problem := missing(name):
+        return False, problem
+    if name == "cpu":
+        return True, f"with {cast(Any, _load(name)).isa} on {torch.get_num_threads()} threads"
+    if not torch.cuda.is_available():
+        return False, "torch sees no GPU."
+    return True, f"on {torch.cuda.get_device_name()}"
 
 
 @functools.cache

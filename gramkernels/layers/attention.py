@@ -42,7 +42,9 @@ class Packing:
         return self._limits[device]
 
 
-def has_kernel(q: Tensor, k: Tensor, window: int | None = None, cap: float | None = None) -> bool:
+def has_attention_kernel(
+    q: Tensor, k: Tensor, window: int | None = None, cap: float | None = None
+) -> bool:
     """Whether `causal_attention` has a kernel for these. Its plain torch is a loop, and slow."""
     if kernels := layer_kernels_for(q):
         key = q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2], cap is not None
@@ -81,12 +83,12 @@ def causal_attention(
             "q: expected a multiple of k's heads and a positive scale, got "
             f"shapes {tuple(q.shape)} and {tuple(k.shape)}, and scale {scale}"
         )
-    if not has_kernel(q, k, window, cap):
+    if not has_attention_kernel(q, k, window, cap):
         return reference(q, k, v, packing, scale, window, cap)
     if kernels := layer_kernels_for(q):
         return _OnGpu.apply(q, k, v, kernels, (*packing.limits(q.device), scale, window, cap))
-    wide = (tensor.float().contiguous() for tensor in (q, k, v))
-    return _OnCpu.apply(*wide, packing.cu_seqlens, scale).to(q.dtype)
+    precise = (tensor.float().contiguous() for tensor in (q, k, v))
+    return _OnCpu.apply(*precise, packing.cu_seqlens, scale).to(q.dtype)
 
 
 def reference(

@@ -23,7 +23,7 @@ _CPU_LOGITS, _GPU_LOGITS = 1 << 20, 1 << 25
 ROW_PARTS = 4
 
 
-class Squash(NamedTuple):
+class LogitTransform(NamedTuple):
     """What a model does to its logits after the head."""
 
     scale: float = 1.0
@@ -34,8 +34,8 @@ class Squash(NamedTuple):
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
 
-def cross_entropy(
-    hidden: Tensor, weight: Weight, bias: Tensor | None, targets: Tensor, squash: Squash
+def linear_cross_entropy(
+    hidden: Tensor, weight: Weight, bias: Tensor | None, targets: Tensor, transform: LogitTransform
 ) -> Tensor:
     """Each row's loss, in float32 or wider. Its gradient reaches `hidden` alone.
 
@@ -46,20 +46,25 @@ def cross_entropy(
         weight: (vocabulary, width).
         targets: (rows,) int64, within the vocabulary.
     """
-    return _CrossEntropy.apply(hidden, weight, bias, targets, squash)
+    return _CrossEntropy.apply(hidden, weight, bias, targets, transform)
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Weight, bias: Any, targets: Tensor, squash: Squash
+        ctx: Any,
+        hidden: Tensor,
+        weight: Weight,
+        bias: Any,
+        targets: Tensor,
+        transform: LogitTransform,
     ) -> Tensor:
         kernels, way = layer_kernels_for(hidden), _by_columns
         if kernels:
-            key = hidden.device, hidden.dtype, len(weight.matrix), squash.cap is not None
+            key = hidden.device, hidden.dtype, len(weight.matrix), transform.cap is not None
             if passes("The fused cross-entropy", key, partial(_try, kernels, *key)):
                 way = partial(_by_rows, kernels)
-        losses, gradient = way(hidden, weight, bias, targets, squash, ctx.needs_input_grad[0])
+        losses, gradient = way(hidden, weight, bias, targets, transform, ctx.needs_input_grad[0])
         ctx.save_for_backward(gradient)
         return losses
 
@@ -75,7 +80,7 @@ def _by_rows(
     weight: Weight,
     bias: Tensor | None,
     targets: Tensor,
-    squash: Squash,
+    transform: LogitTransform,
     backward: bool,
 ) -> tuple[Tensor, Tensor]:
     """The losses and their gradients, from whole rows of logits that one kernel rewrites."""
@@ -83,7 +88,7 @@ def _by_rows(
     gradient, losses = hidden.new_empty(hidden.shape, dtype=torch.float32), []
     for rows, own, out in zip(*(t.split(step) for t in (hidden, targets, gradient)), strict=True):
         logits = linear(rows, weight, bias)
-        part, factors = kernels.cross_entropy(logits, own, *squash, backward=backward)
+        part, factors = kernels.cross_entropy(logits, own, *transform, backward=backward)
         losses.append(part)
         if backward:
             torch.mul(linear(logits, weight.transposed()), factors[:, None], out=out)
@@ -96,17 +101,19 @@ def _by_columns(
     weight: Weight,
     bias: Tensor | None,
     targets: Tensor,
-    squash: Squash,
+    transform: LogitTransform,
     backward: bool,
 ) -> tuple[Tensor, Tensor]:
     """The losses and their gradients, from one pass over slices of W with a running softmax."""
-    matrix, wide = weight.matrix, torch.promote_types(hidden.dtype, torch.float32)
-    chosen = matrix[targets].to(wide)
+    matrix, precise = weight.matrix, torch.promote_types(hidden.dtype, torch.float32)
+    chosen = matrix[targets].to(precise)
     target_logits = (hidden * chosen).sum(1, keepdim=True)
-    target_logits = squash(target_logits if bias is None else target_logits + bias[targets, None])
+    target_logits = transform(
+        target_logits if bias is None else target_logits + bias[targets, None]
+    )
 
     def times_slope(values: Tensor, logits: Tensor) -> Tensor:
-        return values if squash.cap is None else values * (1 - (logits / squash.cap).square())
+        return values if transform.cap is None else values * (1 - (logits / transform.cap).square())
 
     top, others, pull = target_logits, torch.zeros_like(target_logits), torch.zeros_like(chosen)
     budget = _CPU_LOGITS if hidden.is_cpu else _GPU_LOGITS
@@ -114,11 +121,11 @@ def _by_columns(
     for start in range(0, len(matrix), step):
         part = matrix[start : start + step].to(hidden.dtype)
         logits = linear(hidden, part, None if bias is None else bias[start : start + step])
-        logits = squash(logits.to(wide))
-        shares = logits if squash.cap is None else logits.clone()
+        logits = transform(logits.to(precise))
+        shares = logits if transform.cap is None else logits.clone()
         places = targets[:, None] - start
         inside = places.clamp(0, len(part) - 1)
-        shares.scatter_add_(1, inside, torch.where(places == inside, -torch.inf, 0).to(wide))
+        shares.scatter_add_(1, inside, torch.where(places == inside, -torch.inf, 0).to(precise))
         top, before = torch.maximum(top, shares.amax(1, keepdim=True)), top
         shrink = (before - top).exp()
         shares.sub_(top).exp_()
@@ -127,17 +134,20 @@ def _by_columns(
             pull.mul_(shrink).add_(linear(times_slope(shares, logits).to(hidden.dtype), part.T))
 
     total = others + (target_logits - top).exp()
-    gradient = (pull - times_slope(others, target_logits) * chosen) * (squash.scale / total)
+    gradient = (pull - times_slope(others, target_logits) * chosen) * (transform.scale / total)
     return (total.log() + top - target_logits)[:, 0], gradient
 
 
 def _try(
     kernels: LayerKernels, device: torch.device, dtype: torch.dtype, width: int, capped: bool
 ) -> list[tuple[Tensor, Tensor]]:
-    (logits,), squash = samples(device, dtype, (3, width)), Squash(2.0, 5.0 if capped else None)
+    (logits,), transform = (
+        samples(device, dtype, (3, width)),
+        LogitTransform(2.0, 5.0 if capped else None),
+    )
     targets = torch.arange(3, device=device) * (width - 1) // 2
     exact = logits.to(torch.float32, copy=True).requires_grad_()
-    expected = functional.cross_entropy(squash(exact), targets, reduction="none")
+    expected = functional.cross_entropy(transform(exact), targets, reduction="none")
     (gradient,) = torch.autograd.grad(expected.sum(), exact)
-    losses, factors = kernels.cross_entropy(logits, targets, *squash, backward=True)
+    losses, factors = kernels.cross_entropy(logits, targets, *transform, backward=True)
     return [(losses, expected), (logits, gradient / factors[:, None])]

@@ -11,17 +11,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from gramkernels.backends.blas import product
 from gramkernels.backends.interface import LayerKernels
 from gramkernels.backends.selection import layer_kernels_for
 from gramkernels.backends.trials import passes, samples
-
-# torch sends float32 to MKL, which reaches 180 GFLOP/s on two Zen 5 cores where oneDNN reaches 400.
-# With AVX2 alone MKL wins: the job takes 8% to 30% less time on it, on Zen 3.
-ONEDNN = torch.backends.mkldnn.is_available() and (
-    torch.backends.cpu.get_cpu_capability() == "AVX512"
-)
 
 # Tensor cores round toward zero after every 16 terms, so a sum of this many is off by about 3e-6.
 # Longer sums are cut into pieces.
@@ -73,7 +67,7 @@ def linears(
     results, splits_of_x = [], {}
     for weight, bias, add in layers:
         if weight.largest is None or not len(x) or not (kernels := layer_kernels_for(x)):
-            results.append(_plain(x, weight.matrix.to(x.dtype), bias, add))
+            results.append(product(x, weight.matrix.to(x.dtype), bias, add))
             continue
         if weight.terms not in splits_of_x:
             splits_of_x[weight.terms] = _split_rows(kernels, x, weight.terms)
@@ -100,16 +94,6 @@ def splits(like: Tensor) -> bool:
     if not kernels or not kernels.can_split(device) or allows_tf32(device):
         return False
     return passes("The split matrix product", (device,), partial(_try, kernels, device))
-
-
-def _plain(x: Tensor, matrix: Tensor, bias: Tensor | None, add: Tensor | None) -> Tensor:
-    if ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() and matrix.numel():
-        matrix = matrix if matrix.T.is_contiguous() else matrix.contiguous()
-        y = torch.ops.mkldnn._linear_pointwise(x.contiguous(), matrix, bias, "none", [], "")
-        return y if add is None else add.add_(y)
-    if add is None:
-        return functional.linear(x, matrix, bias)
-    return (add if bias is None else add.add_(bias)).addmm_(x, matrix.T)
 
 
 def _split_rows(kernels: LayerKernels, x: Tensor, terms: int) -> tuple[Tensor, Tensor]:
@@ -143,7 +127,7 @@ def _split_product(
 def _half_product(left: Tensor, right: Tensor, add: Tensor | None) -> Tensor:
     """left @ right with float32 sums. Only Triton's interpreter comes here without CUDA."""
     if not left.is_cuda:
-        return _plain(left.float(), right.float().T, None, add)
+        return product(left.float(), right.float().T, None, add)
     if add is None:
         return torch.mm(left, right, out_dtype=torch.float32)
     return torch.addmm(add, left, right, out_dtype=torch.float32, out=add)

@@ -32,9 +32,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tens
 
 
 def reference(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return (normed * (offset + weight.to(wide.dtype))).to(x.dtype)
+    precise = x.to(torch.promote_types(x.dtype, torch.float32))
+    normed = precise * torch.rsqrt(precise.square().mean(-1, keepdim=True) + eps)
+    return (normed * (offset + weight.to(precise.dtype))).to(x.dtype)
 
 
 class _Norm(torch.autograd.Function):

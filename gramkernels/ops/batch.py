@@ -18,7 +18,7 @@ from gramkernels.memory import to_device
 Other = tuple[Tensor, Tensor, Tensor | None] | tuple[Tensor, Tensor]
 
 
-class Batch(NamedTuple):
+class PackedSignals(NamedTuple):
     """Packed and validated: document i is rows bounds[i] to bounds[i + 1]."""
 
     x: Tensor  # (tokens, d_in)
@@ -59,17 +59,17 @@ class Signals(NamedTuple):
             raise ValueError(f"cu_seqlens{suffix}: expected N + 1 entries, got none")
         return cu_seqlens.shape[0] - 1
 
-    def pack(self) -> Batch:
+    def pack(self) -> PackedSignals:
         """Check the values of `cu_seqlens`, which the kernels trust."""
         x, dy, cu_seqlens, suffix = self
         if cu_seqlens is None:
             docs, length = x.shape[:2]
             bounds = [length * doc for doc in range(docs + 1)]
             cu_seqlens = torch.arange(docs + 1, device=x.device).mul_(length)
-            return Batch(x.flatten(0, 1), dy.flatten(0, 1), cu_seqlens, bounds)
+            return PackedSignals(x.flatten(0, 1), dy.flatten(0, 1), cu_seqlens, bounds)
         bounds = read_bounds(f"cu_seqlens{suffix}", cu_seqlens, x.shape[0], "the number of tokens")
         cu_seqlens = to_device(cu_seqlens, x.device, torch.int64).contiguous()
-        return Batch(x, dy, cu_seqlens, bounds)
+        return PackedSignals(x, dy, cu_seqlens, bounds)
 
 
 def both(

@@ -14,7 +14,7 @@ from gramkernels.memory import to_device
 from gramkernels.ops.batch import outer_products
 from gramkernels.ops.linear import linear_features
 from gramkernels.ops.registry import register_mutating
-from gramkernels.ops.roots import transform
+from gramkernels.ops.roots import transform_gradients
 from gramkernels.precond import Kron, Precond, Root, as_pair, diagonal_root, flatten
 
 
@@ -73,9 +73,9 @@ def grouped_features(
     if out is None:
         if torch.is_grad_enabled() and any(t.requires_grad for p in parts for t in _tensors(p)):
             return torch.cat([_alone(part, cu_seqlens).flatten(1) for part in parts], 1)
-        wide = any(torch.float64 in (part.x.dtype, part.dy.dtype) for part in parts)
+        double = any(torch.float64 in (part.x.dtype, part.dy.dtype) for part in parts)
         shape = max(cu_seqlens.numel() - 1, 0), end
-        out = parts[0].x.new_empty(shape, dtype=torch.float64 if wide else torch.float32)
+        out = parts[0].x.new_empty(shape, dtype=torch.float64 if double else torch.float32)
     _write(out, parts, columns, cu_seqlens)
     return out
 
@@ -126,7 +126,7 @@ def _write(out: Tensor, parts: list[LinearSignals], columns: list[int], cu_seqle
         if isinstance(part.precond, Root):  # Gradients are fewer than tokens, so T waits for them.
             part.precond.check("precond", *shape, out.device)
             gradients = own.mT if part.transposed else own
-            gradients.copy_(transform(part.precond, gradients))
+            gradients.copy_(transform_gradients(part.precond, gradients))
             if part.precond.diag is not None:
                 gradients.mul_(diagonal_root("precond", part.precond.diag, out.dtype))
         else:

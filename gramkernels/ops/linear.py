@@ -1,6 +1,5 @@
 """Per-document gradients of a linear layer, y = x Wᵀ: g = dyᵀ x."""
 
-import torch
 from torch import Tensor
 
 from gramkernels.backends.interface import Kernels, Sweep
@@ -8,18 +7,16 @@ from gramkernels.checks import add_into, require_tensors, result_dtype
 from gramkernels.memory import empty
 from gramkernels.ops import pairs, panels
 from gramkernels.ops.batch import (
-    Batch,
     Other,
+    PackedSignals,
     Signals,
-    block_shape,
-    both,
     outer_products,
     require_signals,
 )
-from gramkernels.ops.gram import reference_gram
+from gramkernels.ops.layer import OTHER_BATCH, LayerCall
 from gramkernels.ops.registry import register, register_into
-from gramkernels.ops.roots import fold
-from gramkernels.precond import Parts, Precond, Root, flatten
+from gramkernels.ops.roots import transform_signals
+from gramkernels.precond import Precond, Root, flatten
 
 
 def linear_gram(
@@ -83,7 +80,7 @@ def _folded(precond: Precond, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
         return x, dy
     precond.check("precond", dy.shape[-1], x.shape[-1], x.device)
     dtype = result_dtype(x)
-    x, dy = fold(precond, x, dy)
+    x, dy = transform_signals(precond, x, dy)
     return x.to(dtype), dy.to(dtype)
 
 
@@ -93,35 +90,25 @@ _ARGUMENTS = (
 )
 
 
-class _Linear:
+class _Linear(LayerCall):
     def __init__(
         self, x: Tensor, dy: Tensor, cu_seqlens: Tensor | None = None, *optional: Tensor | None
     ) -> None:
-        optional += (None,) * 6
-        self.dtype = result_dtype(x)
-        self.precond = Parts("precond", *optional[:3])
-        self.signals = both(Signals(x, dy, cu_seqlens), *optional[3:6])
+        super().__init__(Signals(x, dy, cu_seqlens), ["precond"], optional)
 
-    def check(self) -> tuple[int, int]:
-        shape = block_shape(self.signals)
+    def weight_shapes(self) -> list[tuple[int, int]]:
         x, dy = self.signals[0][:2]
-        self.precond.check(dy.shape[-1], x.shape[-1], x.device)
-        return shape
+        return [(dy.shape[-1], x.shape[-1])]
 
-    @property
-    def width(self) -> int:
-        x, dy = self.signals[0][:2]
-        return dy.shape[-1] * x.shape[-1]
+    def gradients(self, batch: PackedSignals) -> list[Tensor]:
+        return [outer_products(batch.dy.to(self.dtype), batch.x.to(self.dtype), batch.bounds)]
 
-    def gradients(self, signals: Signals) -> Tensor:
-        """g (N, d_out, d_in), in plain torch."""
-        batch = signals.pack()
-        return outer_products(batch.dy.to(self.dtype), batch.x.to(self.dtype), batch.bounds)
-
-    def prepare(self, kernels: Kernels, *, symmetric: bool) -> tuple[list[Batch], Tensor | None]:
-        """The batches, with Kronecker factors folded into x and dy, and a diagonal's root."""
+    def prepare(
+        self, kernels: Kernels, *, symmetric: bool
+    ) -> tuple[list[PackedSignals], Tensor | None]:
+        """Return the batches with Kronecker factors applied to x and dy, and a diagonal's root."""
         batches = [signals.pack() for signals in self.signals]
-        _, root, left, right = self.precond.roots(self.dtype, symmetric=symmetric)
+        root, left, right, _ = self.preconds[0].roots(self.dtype, symmetric=symmetric)
         batches = [
             batch._replace(
                 x=panels.times(kernels, batch.x, right), dy=panels.times(kernels, batch.dy, left)
@@ -133,13 +120,7 @@ class _Linear:
 
 class _LinearFeatures(_Linear):
     schema = f"linear_features({_ARGUMENTS}) -> Tensor"
-
-    def shape(self) -> tuple[int, int]:
-        return self.check()[0], self.width
-
-    def reference(self) -> Tensor:
-        g = self.gradients(self.signals[0])
-        return self.precond.roots(self.dtype, symmetric=True).apply(g).flatten(1)
+    shape, reference = LayerCall.features_shape, LayerCall.reference_features
 
     def run(self, kernels: Kernels, out: Tensor | None = None) -> Tensor:
         (batch,), root = self.prepare(kernels, symmetric=True)
@@ -151,19 +132,8 @@ class _LinearFeatures(_Linear):
 
 
 class _LinearGram(_Linear):
-    schema = (
-        f"linear_gram({_ARGUMENTS}, Tensor? x2=None, Tensor? dy2=None, Tensor? cu_seqlens2=None)"
-        " -> Tensor"
-    )
-
-    def shape(self) -> tuple[int, int]:
-        return self.check()
-
-    def reference(self) -> Tensor:
-        with torch.no_grad():
-            self.precond.roots(self.dtype, symmetric=False)
-        gradients = [self.gradients(signals) for signals in self.signals]
-        return reference_gram(gradients[0], self.precond.apply(gradients[-1]))
+    schema = f"linear_gram({_ARGUMENTS}, {OTHER_BATCH}) -> Tensor"
+    shape, reference = LayerCall.gram_shape, LayerCall.reference_gram
 
     def run(self, kernels: Kernels) -> Tensor:
         batches, root = self.prepare(kernels, symmetric=False)

@@ -4,28 +4,28 @@ g_a = scale · (dy b)ᵀ x        g_b = scale · dyᵀ (x aᵀ)
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gramkernels.backends.interface import Kernels, Sweep
-from gramkernels.checks import add_into, check_float, require_tensors, result_dtype
+from gramkernels.checks import add_into, check_float, require_tensors
 from gramkernels.memory import empty
 from gramkernels.ops import panels
 from gramkernels.ops.batch import (
-    Batch,
     Other,
+    PackedSignals,
     Signals,
-    block_shape,
-    both,
     outer_products,
     require_signals,
 )
-from gramkernels.ops.gram import gram, reference_gram
+from gramkernels.ops.gram import gram
 from gramkernels.ops.grouped import LoraSignals, grouped_features
+from gramkernels.ops.layer import OTHER_BATCH, LayerCall
 from gramkernels.ops.registry import register
-from gramkernels.precond import Parts, Precond, Root, as_pair, flatten
+from gramkernels.precond import Precond, Root, as_pair, flatten
 
 
 def lora_gram(
@@ -116,7 +116,7 @@ _ARGUMENTS = (
 )
 
 
-class _Lora:
+class _Lora(LayerCall):
     def __init__(
         self,
         x: Tensor,
@@ -127,27 +127,20 @@ class _Lora:
         scale: float = 1.0,
         *optional: Tensor | None,
     ) -> None:
-        optional += (None,) * 9
-        self.a, self.b, self.scale, self.dtype = a, b, scale, result_dtype(x)
-        self.for_a = Parts("precond[0]", *optional[:3])
-        self.for_b = Parts("precond[1]", *optional[3:6])
-        self.signals = both(Signals(x, dy, cu_seqlens), *optional[6:9])
+        super().__init__(Signals(x, dy, cu_seqlens), ["precond[0]", "precond[1]"], optional)
+        self.a, self.b, self.scale = a, b, scale
 
-    def check(self) -> tuple[int, int]:
-        shape = block_shape(self.signals)
-        x, dy = self.signals[0][:2]
-        check_float("a", self.a, ("r", x.shape[-1]), x.device)
-        rank, d_in, d_out = self.a.shape[0], x.shape[-1], dy.shape[-1]
-        check_float("b", self.b, (d_out, rank), x.device)
-        self.for_a.check(rank, d_in, x.device)
-        self.for_b.check(d_out, rank, x.device)
+    def weight_shapes(self) -> list[tuple[int, int]]:
+        (x, dy), a = self.signals[0][:2], self.a
+        check_float("a", a, ("r", x.shape[-1]), x.device)
+        check_float("b", self.b, (dy.shape[-1], a.shape[0]), x.device)
         if isinstance(self.scale, float) and not math.isfinite(self.scale):
             raise ValueError(f"scale: expected a finite number, got {self.scale}")
-        return shape
+        return [(a.shape[0], x.shape[-1]), (dy.shape[-1], a.shape[0])]
 
     def grouped(self, precond: Any) -> list[Tensor]:
         """Each batch's features, by way of the thin products and `grouped_features`."""
-        self.check()
+        self.gram_shape()
         features = []
         for x, dy, cu_seqlens, _ in self.signals:
             if cu_seqlens is None:
@@ -159,25 +152,18 @@ class _Lora:
             features.append(grouped_features([LoraSignals(x, dy, *thin, precond)], cu_seqlens))
         return features
 
-    def roots(self, *, symmetric: bool, transposed: bool = False) -> tuple[Parts, Parts]:
-        """b's diagonal is `transposed` for the kernels, which hold its gradient that way."""
-        return (
-            self.for_a.roots(self.dtype, symmetric=symmetric),
-            self.for_b.roots(self.dtype, symmetric=symmetric, transposed=transposed),
-        )
-
-    def gradients(self, signals: Signals) -> tuple[Tensor, Tensor]:
-        """g_a (N, r, d_in) and g_b (N, d_out, r), in plain torch."""
-        batch = signals.pack()
+    def gradients(self, batch: PackedSignals) -> list[Tensor]:
         x, dy, a, b = (t.to(self.dtype) for t in (batch.x, batch.dy, self.a, self.b))
-        return (
+        return [
             outer_products(self.scale * (dy @ b), x, batch.bounds),
             outer_products(dy, self.scale * (x @ a.T), batch.bounds),
-        )
+        ]
 
     def sides(self, *, symmetric: bool) -> list[_Side]:
-        """The narrower side first. The scale and rank-sized factors fold into a and b."""
-        for_a, for_b = self.roots(symmetric=symmetric, transposed=True)
+        """Return both sides, the narrower first. The scale and r by r factors go into a and b."""
+        for_a = self.preconds[0].roots(self.dtype, symmetric=symmetric)
+        # The kernels hold b's gradient transposed.
+        for_b = self.preconds[1].roots(self.dtype, symmetric=symmetric, transposed=True)
         a, bt = self.a.float(), self.b.float().T
         if for_b.right is not None:
             a = (for_b.right.T.double() @ a.double()).float()  # Autocast leaves float64 alone.
@@ -191,33 +177,39 @@ class _Lora:
         ]
         return sides if a.shape[1] <= bt.shape[1] else sides[::-1]
 
-    @property
-    def width(self) -> int:
-        return self.a.numel() + self.b.numel()
 
+def _schedule(
+    batch: PackedSignals, sides: list[_Side], outs: Sequence[Tensor | None] = (None, None)
+) -> list[Sweep]:
+    """Return the three sweeps, which read the narrower of x and dy twice and the other once.
 
-def _write_features(kernels: Kernels, batch: Batch, sides: list[_Side], out: Tensor) -> Tensor:
-    """Three sweeps, which read the narrower of x and dy twice and the other once."""
+    The first projects the narrower signal to u. The second forms the broader side's gradients from
+    u, and projects that signal to v. The third forms the narrower side's gradients from v.
+    """
     narrow, broad = sides
-    rank, tokens = narrow.weight.shape[0], batch.x.shape[0]
-    starts = 0, rank * batch.x.shape[1]
-    small, large = (
+    first, second = (batch.dy, batch.x) if narrow.signal else (batch.x, batch.dy)
+    u, v = empty(first, (2, first.shape[0], narrow.weight.shape[0])).zero_().unbind()
+    return [
+        Sweep(first, weight=narrow.weight, projected=u),
+        Sweep(second, u, broad.root, outs[1], broad.weight, v),
+        Sweep(first, v, narrow.root, outs[0]),
+    ]
+
+
+def _write_features(
+    kernels: Kernels, batch: PackedSignals, sides: list[_Side], out: Tensor
+) -> Tensor:
+    starts = 0, sides[0].weight.shape[0] * batch.x.shape[1]
+    parts = [
         out.as_strided(
             (batch.docs, *side.weight.shape),
             (out.stride(0), side.weight.shape[1], 1),
             starts[side.signal],
         )
         for side in sides
-    )
-    u, v = empty(out, (2, tokens, rank)).zero_().unbind()
-    first, second = (batch.dy, batch.x) if narrow.signal else (batch.x, batch.dy)
-    sweeps = [
-        Sweep(first, weight=narrow.weight, projected=u),
-        Sweep(second, u, broad.root, large, broad.weight, v),
-        Sweep(first, v, narrow.root, small),
     ]
-    kernels.sweep(batch.cu_seqlens, sweeps)
-    for side, part in (narrow, small), (broad, large):
+    kernels.sweep(batch.cu_seqlens, _schedule(batch, sides, parts))
+    for side, part in zip(sides, parts, strict=True):
         if side.factor is not None:
             part.copy_(panels.times(kernels, part, side.factor))
     return out
@@ -225,59 +217,34 @@ def _write_features(kernels: Kernels, batch: Batch, sides: list[_Side], out: Ten
 
 class _LoraFeatures(_Lora):
     schema = f"lora_features({_ARGUMENTS}) -> Tensor"
-
-    def shape(self) -> tuple[int, int]:
-        return self.check()[0], self.width
-
-    def reference(self) -> Tensor:
-        g_a, g_b = self.gradients(self.signals[0])
-        for_a, for_b = self.roots(symmetric=True)
-        return torch.cat([for_a.apply(g_a).flatten(1), for_b.apply(g_b).mT.flatten(1)], 1)
+    shape, reference = LayerCall.features_shape, LayerCall.reference_features
 
     def run(self, kernels: Kernels) -> Tensor:
         batch = self.signals[0].pack()
-        out = empty(batch.x, (batch.docs, self.width))
+        out = empty(batch.x, (batch.docs, self.a.numel() + self.b.numel()))
         return _write_features(kernels, batch, self.sides(symmetric=True), out)
 
 
 class _LoraGram(_Lora):
-    schema = (
-        f"lora_gram({_ARGUMENTS}, Tensor? x2=None, Tensor? dy2=None, Tensor? cu_seqlens2=None)"
-        " -> Tensor"
-    )
-
-    def shape(self) -> tuple[int, int]:
-        return self.check()
-
-    def reference(self) -> Tensor:
-        with torch.no_grad():
-            self.roots(symmetric=False)
-        gradients = [self.gradients(signals) for signals in self.signals]
-        (g_a, g_b), (h_a, h_b) = gradients[0], gradients[-1]
-        return reference_gram(g_a, self.for_a.apply(h_a)) + reference_gram(
-            g_b, self.for_b.apply(h_b)
-        )
+    schema = f"lora_gram({_ARGUMENTS}, {OTHER_BATCH}) -> Tensor"
+    shape, reference = LayerCall.gram_shape, LayerCall.reference_gram
 
     def run(self, kernels: Kernels) -> Tensor:
         batches = [signals.pack() for signals in self.signals]
         narrow, broad = sides = self.sides(symmetric=False)
-        sums = panels.start_sums(kernels, batches, self.width)
-        if self.width <= panels.panel_room(kernels, batches) and not sums.fuses:
+        width = self.a.numel() + self.b.numel()
+        sums = panels.start_sums(kernels, batches, width)
+        if width <= panels.panel_room(kernels, batches) and not sums.fuses:
             exact = narrow.factor is not None or broad.factor is not None
-            features = [panels.new_panel(kernels, b, self.width, exact=exact) for b in batches]
+            features = [panels.new_panel(kernels, b, width, exact=exact) for b in batches]
             for batch, out in zip(batches, features, strict=True):
                 _write_features(kernels, batch, sides, out)
             sums.add(features[0], features[-1])
             return sums.result()
 
-        # Each broad panel also adds its share to v, the thin factor of the narrow side.
-        on_broad, on_narrow = [], []
-        for batch in batches:
-            first, second = (batch.dy, batch.x) if narrow.signal else (batch.x, batch.dy)
-            u, v = empty(first, (2, first.shape[0], self.a.shape[0])).zero_().unbind()
-            kernels.sweep(batch.cu_seqlens, [Sweep(first, weight=narrow.weight, projected=u)])
-            on_broad.append(Sweep(second, u, broad.root, None, broad.weight, v))
-            on_narrow.append(Sweep(first, v, narrow.root))
+        projections, on_broad, on_narrow = zip(*(_schedule(b, sides) for b in batches), strict=True)
+        for batch, projection in zip(batches, projections, strict=True):
+            kernels.sweep(batch.cu_seqlens, [projection])
         panels.add_products(kernels, sums, batches, on_broad, broad.factor)
         panels.add_products(kernels, sums, batches, on_narrow, narrow.factor)
         return sums.result()

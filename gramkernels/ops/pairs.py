@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gramkernels.backends.interface import Kernels, Sweep
 from gramkernels.backends.trials import samples
-from gramkernels.ops.batch import Batch
+from gramkernels.ops.batch import PackedSignals
 
 _MOST_CANCELLATION, _DIRECTIONS = 20, 8
 
@@ -25,7 +25,7 @@ class _Span(NamedTuple):
     offsets: Tensor  # their bounds within it
 
 
-def is_cheaper(batches: Sequence[Batch]) -> bool:
+def is_cheaper(batches: Sequence[PackedSignals]) -> bool:
     """Whether token pairs take fewer multiplications than tiles of the gradients."""
     first, last = batches[0], batches[-1]
     d_in, d_out = first.x.shape[1], first.dy.shape[1]
@@ -37,7 +37,7 @@ def is_cheaper(batches: Sequence[Batch]) -> bool:
     return pairs < (products + share * first.docs * last.docs) * d_in * d_out
 
 
-def pair_gram(kernels: Kernels, batches: Sequence[Batch]) -> Tensor | None:
+def pair_gram(kernels: Kernels, batches: Sequence[PackedSignals]) -> Tensor | None:
     """The block, or None where it might be less accurate than float32.
 
     Pairs square the signals' range, and whatever cancels among a document's tokens. An entry's
@@ -54,7 +54,7 @@ def pair_gram(kernels: Kernels, batches: Sequence[Batch]) -> Tensor | None:
     return _block(kernels, batches) if block is None else block
 
 
-def _terms(batch: Batch) -> Any:
+def _terms(batch: PackedSignals) -> Any:
     """Each document's B, or None if a product of two signals could overflow or underflow."""
     x, dy = (torch.linalg.vector_norm(t, dim=1, dtype=torch.float32) for t in batch[:2])
     if not len(x) or not all(1e-9 < top < 1e6 for top in torch.stack([x.max(), dy.max()]).tolist()):
@@ -62,7 +62,7 @@ def _terms(batch: Batch) -> Any:
     return torch.segment_reduce(x.mul_(dy).square_(), "sum", offsets=batch.cu_seqlens, unsafe=True)
 
 
-def _sketched(kernels: Kernels, batch: Batch) -> Tensor:
+def _sketched(kernels: Kernels, batch: PackedSignals) -> Tensor:
     """Each gradient's squared norm, roughly, from its products with a few random vectors."""
     x, dy = batch.x, batch.dy
     thin = kernels.matmul(x, _directions(x.shape[1], x.device, x.dtype))
@@ -76,7 +76,7 @@ def _directions(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     return samples(device, dtype, (_DIRECTIONS, width))[0]
 
 
-def _block(kernels: Kernels, batches: Sequence[Batch]) -> Tensor:
+def _block(kernels: Kernels, batches: Sequence[PackedSignals]) -> Tensor:
     symmetric = len(batches) == 1
     sums = batches[0].x.new_zeros(batches[0].docs, batches[-1].docs, dtype=torch.float64)
     columns = list(_spans(batches[-1], kernels.PAIR_TOKENS))
@@ -98,7 +98,7 @@ def _dots(kernels: Kernels, f: Tensor, g: Tensor) -> Tensor:
     return triangle.result()
 
 
-def _spans(batch: Batch, size: int) -> Iterator[_Span]:
+def _spans(batch: PackedSignals, size: int) -> Iterator[_Span]:
     tokens = batch.bounds[-1]
     for start in range(0, tokens, size):
         end = min(start + size, tokens)

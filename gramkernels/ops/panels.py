@@ -13,22 +13,22 @@ from torch import Tensor
 
 from gramkernels.backends.interface import FusedSums, Kernels, Sums, Sweep
 from gramkernels.memory import empty
-from gramkernels.ops.batch import Batch
+from gramkernels.ops.batch import PackedSignals
 
 
-def start_sums(kernels: Kernels, batches: Sequence[Batch], width: int) -> Sums:
+def start_sums(kernels: Kernels, batches: Sequence[PackedSignals], width: int) -> Sums:
     """The zero block for documents with `width` features each."""
     cols = batches[1].docs if len(batches) > 1 else None
     return kernels.sums(batches[0].x, batches[0].docs, cols, width, batches[0].bounds[-1])
 
 
-def panel_room(kernels: Kernels, batches: Sequence[Batch]) -> int:
+def panel_room(kernels: Kernels, batches: Sequence[PackedSignals]) -> int:
     """How many features of each document a panel can hold."""
     itemsize = kernels.panel_dtype(batches[0].x.dtype).itemsize
     return kernels.PANEL_BYTES // (itemsize * sum(batch.docs for batch in batches))
 
 
-def new_panel(kernels: Kernels, batch: Batch, width: int, *, exact: bool) -> Tensor:
+def new_panel(kernels: Kernels, batch: PackedSignals, width: int, *, exact: bool) -> Tensor:
     """(N, width), with rows an odd multiple of 16 apart: aligned, and spread over a cache's sets.
 
     An `exact` panel is float32, as a Kronecker factor applied to it would magnify rounding.
@@ -41,7 +41,7 @@ def new_panel(kernels: Kernels, batch: Batch, width: int, *, exact: bool) -> Ten
 def add_products(
     kernels: Kernels,
     sums: Sums,
-    batches: Sequence[Batch],
+    batches: Sequence[PackedSignals],
     sweeps: Sequence[Sweep],
     factor: Tensor | None = None,
 ) -> None:

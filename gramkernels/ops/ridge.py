@@ -40,7 +40,7 @@ def ridge_path(gram: Tensor, subsets: Subsets, lambda0: Lambdas) -> Tensor:
         (K, L, N), in float32 (float64 for float64 input).
     """
     require_tensors(gram=gram)
-    return _ridge_path(gram, *flatten_subsets(subsets), _as_lambdas(lambda0))
+    return _ridge_path(gram, *_flatten_subsets(subsets), _as_lambdas(lambda0))
 
 
 def ridge_solve(blocks: Tensor, lambda0: Lambdas) -> Tensor:
@@ -66,7 +66,15 @@ def _as_lambdas(lambda0: Lambdas) -> Tensor:
     return values[None] if values.ndim == 0 else values
 
 
-def flatten_subsets(subsets: Subsets) -> tuple[Tensor, Tensor]:
+def subset_lists(subsets: Subsets, count: int) -> list[list[int]]:
+    """Check subsets of `count` documents, and return each one as a list of indices."""
+    members, bounds = _read_subsets(*_flatten_subsets(subsets), count)
+    if len(bounds) == 1:
+        raise ValueError("subsets: expected at least one subset, got none")
+    return [part.tolist() for part in members.tensor_split(bounds[1:-1])]
+
+
+def _flatten_subsets(subsets: Subsets) -> tuple[Tensor, Tensor]:
     """All members in one tensor, and the K + 1 bounds of the subsets."""
     if isinstance(subsets, Tensor):
         check_indices("subsets", subsets, ("K", "S"), subsets.device)
@@ -83,7 +91,7 @@ def flatten_subsets(subsets: Subsets) -> tuple[Tensor, Tensor]:
     return torch.cat(parts) if parts else bounds[:0], bounds
 
 
-def read_subsets(members: Tensor, ends: Tensor, size: int) -> tuple[Tensor, list[int]]:
+def _read_subsets(members: Tensor, ends: Tensor, size: int) -> tuple[Tensor, list[int]]:
     """Check flattened subsets of `size` documents."""
     members = members.long().contiguous()
     bounds = read_bounds("bounds", ends, members.shape[0], "the number of members")
@@ -232,7 +240,7 @@ class _RidgePath(_Ridge):
         return kernels.ridge_scores(gram, members, offsets, x)
 
     def _subsets(self) -> tuple[Tensor, list[int]]:
-        return read_subsets(self.members, self.bounds, self.matrix.shape[0])
+        return _read_subsets(self.members, self.bounds, self.matrix.shape[0])
 
     def _solutions(
         self,

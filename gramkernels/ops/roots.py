@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from gramkernels.layers.matmul import linear
+from gramkernels.backends.blas import product
 from gramkernels.precond import Root
 
 
-def transform(root: Root, gradients: Tensor) -> Tensor:
+def transform_gradients(root: Root, gradients: Tensor) -> Tensor:
     """T of gradients (documents, rows, cols)."""
     return _times(_on_left(root, gradients.mT).mT, root.right)
 
 
-def fold(root: Root, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+def transform_signals(root: Root, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     """The signals whose gradients dyᵀ x are T of these signals' gradients."""
     return _times(x, root.right), _on_left(root, dy)
 
@@ -34,4 +34,4 @@ def _times(tensor: Tensor, matrix: Tensor | None) -> Tensor:
             return (matrix.T @ tensor.mT).mT
         if tensor.requires_grad or matrix.requires_grad or torch.compiler.is_compiling():
             return tensor @ matrix
-        return linear(tensor.flatten(0, -2), matrix.T).unflatten(0, tensor.shape[:-1])
+        return product(tensor.flatten(0, -2), matrix.T).unflatten(0, tensor.shape[:-1])

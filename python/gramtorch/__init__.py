@@ -1,7 +1,6 @@
 """Gram matrices of a model's per-document gradients, and what they predict."""
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
     from gramtorch.job.planner import Plan
     from gramtorch.job.sinks import TopK
     from gramtorch.job.tokens import token_scores
-    from gramtorch.models.structure import lora_pairs
+    from gramtorch.models.peft import lora_pairs
     from gramtorch.optim.riemannion import Riemannion
     from gramtorch.optim.start import locally_optimal_init
     from gramtorch.preconditioners.frozen import Preconditioner
@@ -23,11 +22,6 @@ if TYPE_CHECKING:
     from gramtorch.prediction.runs import Runs
     from gramtorch.scores.lds import LDS, lds
     from gramtorch.scores.ridge import RidgePath
-
-# oneDNN and torch keep 0.6 MB for each of the last 1,024 matmul shapes, and every batch has its own
-# number of tokens. They read these limits once, on first use.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 # Names load on first use, so that `gramkernels --help` does not wait for torch.
 _HOMES = {
@@ -48,7 +42,7 @@ _HOMES = {
     "gram": "job.api",
     "lds": "scores.lds",
     "locally_optimal_init": "optim.start",
-    "lora_pairs": "models.structure",
+    "lora_pairs": "models.peft",
     "plan": "job.api",
     "predict": "prediction.forecast",
     "retrain": "prediction.retraining",

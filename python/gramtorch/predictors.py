@@ -15,14 +15,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from gramkernels import ridge_path
+from gramkernels import Lambdas, Subsets, ridge_path, subset_lists
 from gramkernels.checks import check_finite, check_float, check_non_negative, result_dtype
-from gramkernels.ops.ridge import Lambdas, Subsets
 from gramtorch.scores.lds import lds
 from gramtorch.scores.ridge import RidgePath
-from gramtorch.scores.subsets import as_lists
 
-_WIDENED_AT_ONCE = 1 << 20
+_CONVERTED_AT_ONCE = 1 << 20
 
 #: The mean of w over a stretch of time, in a direction where it would decay by exp(-z).
 Filter = Callable[[Tensor], Tensor]
@@ -108,7 +106,9 @@ def _follow(
     if not 0 < loss < torch.inf:
         raise ValueError(f"loss: expected a positive number, got {loss}")
     times = (_each("lr", lr, len(grams)) * _each("steps", steps, len(grams))).tolist()
-    lists = [torch.tensor(own, device=grams[0].device) for own in as_lists(subsets, len(grams[0]))]
+    lists = [
+        torch.tensor(own, device=grams[0].device) for own in subset_lists(subsets, len(grams[0]))
+    ]
     changes = grams[0].new_zeros(len(lists), len(grams[0]), dtype=torch.float64)
     weights = [changes.new_ones(len(members)) for members in lists]
     for gram, time in zip(grams, times, strict=True):
@@ -120,7 +120,7 @@ def _follow(
                 move = filtered(decay, own, function)
                 own -= decay @ move
             row.index_add_(0, members, share * move)
-        rows = gram.split(max(_WIDENED_AT_ONCE // len(gram), 1))
+        rows = gram.split(max(_CONVERTED_AT_ONCE // len(gram), 1))
         changes -= torch.cat([moves @ part.double().T for part in rows], 1)
     return changes.to(result_dtype(grams[0]))
 

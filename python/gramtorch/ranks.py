@@ -25,16 +25,20 @@ _PATIENCE_SECONDS = 5.0
 _ALONE = "For a job on this rank alone, pass distributed=False."
 
 
-class Team:
-    def __init__(self, talk: Any = None, bulk: Any = None, timeout: float = 0.0) -> None:
-        """`talk` is a gloo group for objects, and `bulk` one for the model's device."""
-        self._talk, self._bulk, self._round = talk, bulk, min(_ROUND_SECONDS, timeout / 4)
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if talk else (0, 1)
-        hosts = self.each(socket.gethostname)
+class Ranks:
+    def __init__(self, objects: Any = None, tensors: Any = None, timeout: float = 0.0) -> None:
+        """`objects` is a gloo group for objects, and `tensors` one for the model's device."""
+        self._objects, self._tensors, self._round = (
+            objects,
+            tensors,
+            min(_ROUND_SECONDS, timeout / 4),
+        )
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if objects else (0, 1)
+        hosts = self.all_gather(socket.gethostname)
         #: How many ranks share this machine's memory and disk.
-        self.neighbours = hosts.count(hosts[self.rank])
+        self.local_size = hosts.count(hosts[self.rank])
 
-    def each(self, function: Callable[[], T]) -> list[T]:
+    def all_gather(self, function: Callable[[], T]) -> list[T]:
         """Every rank's result. An error on one rank is raised on all."""
         if self.size == 1:
             return [function()]
@@ -44,22 +48,26 @@ class Team:
         except Exception as error:
             known = isinstance(error, ValueError | OSError | MemoryError)
             told = error if known else RuntimeError(f"rank {self.rank} failed: {error!r}")
-            self._call(dist.all_gather_object, outcomes, (None, told), group=self._talk)
+            self._call(dist.all_gather_object, outcomes, (None, told), group=self._objects)
             raise
-        self._call(dist.all_gather_object, outcomes, (value, None), group=self._talk)
+        self._call(dist.all_gather_object, outcomes, (value, None), group=self._objects)
         for _, failure in outcomes:
             if failure is not None:
                 raise failure
         return [value for value, _ in outcomes]
 
-    def first(self, function: Callable[[], T]) -> T:
+    def barrier(self) -> None:
+        """Wait until every rank has come here."""
+        self.all_gather(lambda: None)
+
+    def on_first(self, function: Callable[[], T]) -> T:
         """Rank 0 alone runs it, and all get its result."""
-        results: list[Any] = self.each(lambda: None if self.rank else function())
+        results: list[Any] = self.all_gather(lambda: None if self.rank else function())
         return results[0]
 
-    def agree(self, facts: Callable[[], Mapping[str, Any]]) -> None:
+    def check_same(self, facts: Callable[[], Mapping[str, Any]]) -> None:
         if self.size > 1:
-            first, *others = self.each(facts)
+            first, *others = self.all_gather(facts)
             for rank, own in enumerate(others, 1):
                 if odd := [name for name in first if own.get(name) != first[name]]:
                     raise ValueError(
@@ -67,7 +75,7 @@ class Team:
                         "Pass distributed=False for a job of one rank's own."
                     )
 
-    def share(self, items: Sequence[T], size: Callable[[T], int]) -> list[T]:
+    def partition(self, items: Sequence[T], size: Callable[[T], int]) -> list[T]:
         """This rank's items. The largest go first, each to the rank that has least."""
         if self.size == 1:
             return list(items)
@@ -79,7 +87,7 @@ class Team:
                 own.append(item)
         return own
 
-    def collect(self, work: Iterable[T]) -> Iterator[T]:
+    def gather_stream(self, work: Iterable[T]) -> Iterator[T]:
         """What every rank's `work` yields. The ranks meet often, so a lost one is soon noticed."""
         if self.size == 1:
             yield from work
@@ -96,44 +104,44 @@ class Team:
 
         busy = True
         while busy:
-            turns = self.each(turn)
+            turns = self.all_gather(turn)
             busy = any(more for _, more in turns)
             yield from (item for items, _ in turns for item in items)
 
     def for_each(self, items: Iterable[T], action: Callable[[T], object]) -> None:
-        """Work through this rank's own items, meeting as in `collect`."""
+        """Work through this rank's own items, meeting as in `gather_stream`."""
 
         def work() -> Iterator[None]:
             for item in items:
                 action(item)
                 yield None
 
-        deque(self.collect(work()), maxlen=0)
+        deque(self.gather_stream(work()), maxlen=0)
 
-    def add_up(self, sums: dict[str, Tensor], device: torch.device) -> None:
+    def all_reduce(self, sums: dict[str, Tensor], device: torch.device) -> None:
         """Sum in place over the ranks. One that lacks a name gives zeros."""
         if self.size > 1:
-            kinds = self.each(lambda: {name: (t.shape, t.dtype) for name, t in sums.items()})
+            kinds = self.all_gather(lambda: {name: (t.shape, t.dtype) for name, t in sums.items()})
             for name, (shape, dtype) in sorted(
                 {k: v for own in kinds for k, v in own.items()}.items()
             ):
                 own = sums[name] if name in sums else torch.zeros(shape, dtype=dtype, device=device)
                 sums[name] = own.contiguous()
-                self._call(dist.all_reduce, sums[name], group=self._bulk)
+                self._call(dist.all_reduce, sums[name], group=self._tensors)
 
-    def deal(self, pieces: Sequence[Tensor]) -> Tensor:
+    def all_to_all(self, pieces: Sequence[Tensor]) -> Tensor:
         """Send matrix j to rank j, and return those that came, stacked by rank."""
         if self.size == 1:
             return pieces[0]
         like, rows = pieces[self.rank], torch.tensor([len(piece) for piece in pieces], device="cpu")
         coming = torch.empty_like(rows)
-        self._call(dist.all_to_all_single, coming, rows, group=self._talk)
+        self._call(dist.all_to_all_single, coming, rows, group=self._objects)
         out = empty(like, (int(coming.sum()), like.shape[1]), like.dtype)
         joined = empty(like, [sum(piece.numel() for piece in pieces)], like.dtype)
         sent = torch.cat([piece.flatten() for piece in pieces], out=joined).view(torch.uint8)
         splits = (coming * like.shape[1] * like.itemsize).tolist(), [p.nbytes for p in pieces]
         received = out.view(-1).view(torch.uint8)
-        self._call(dist.all_to_all_single, received, sent, *splits, group=self._bulk)
+        self._call(dist.all_to_all_single, received, sent, *splits, group=self._tensors)
         return out
 
     def _call(self, collective: Callable[..., Any], *args: Any, group: Any) -> None:
@@ -147,10 +155,10 @@ class Team:
 
 
 @contextmanager
-def open_team(distributed: bool, device: torch.device, timeout: float) -> Iterator[Team]:
+def open_ranks(distributed: bool, device: torch.device, timeout: float) -> Iterator[Ranks]:
     """All the ranks, if there is a process group. The job's own groups carry its timeout."""
     if not (distributed and dist.is_available() and dist.is_initialized()):
-        yield Team()
+        yield Ranks()
         return
     with ExitStack() as stack:
         groups = []
@@ -162,12 +170,12 @@ def open_team(distributed: bool, device: torch.device, timeout: float) -> Iterat
             for backend in ["gloo", "nccl"][: 1 + (device.type == "cuda")]:
                 groups.append(dist.new_group(backend=backend, timeout=timedelta(seconds=timeout)))
                 stack.callback(dist.destroy_process_group, groups[-1])
-            team = Team(groups[0], groups[-1], timeout)
+            ranks = Ranks(groups[0], groups[-1], timeout)
         except RuntimeError as error:
             raise ConnectionError(f"the other ranks did not join the job. {_ALONE}") from error
         finally:
             notice.cancel()
-        yield team
+        yield ranks
 
 
 def _say_waiting(rank: int, timeout: float) -> None:

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from tests.support.backends import mend_interpreter
+from tests.support.interpreter import mend_interpreter
 
 
 @pytest.fixture

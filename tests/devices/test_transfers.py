@@ -42,6 +42,6 @@ def test_many_shards_and_panels(accelerator, monkeypatch, keep, lora):
     monkeypatch.setattr(planner, "choose", lambda *arguments: planner.Plan(keep, 1, 0, 0, 0, 0))
     monkeypatch.setattr(budget, "_GPU_BATCH_TOKENS", 9)
     monkeypatch.setattr(tiling, "BAND_DOCS", 3)
-    monkeypatch.setattr(tiling, "_GPU_PANEL_BYTES", 2000)
+    monkeypatch.setattr(budget, "_GPU_PANEL_BYTES", 2000)
     expected = loop_gram(model, docs)
     assert error(gramtorch.gram(model.to(accelerator), docs), expected) < 1e-5

@@ -11,9 +11,10 @@ from torch import distributed
 
 import gramtorch
 from gramtorch import ranks
+from gramtorch.files import space
 from gramtorch.files.gramfile import GramFile
-from gramtorch.job import planner, tiling
-from gramtorch.ranks import Team
+from gramtorch.job import tiling
+from gramtorch.ranks import Ranks
 from tests.support.layers import error
 from tests.support.models import base_model, documents, lora_model
 
@@ -39,7 +40,7 @@ def results(folder):
 def everything(rank, folder):
     found, done = results(folder), []
     gramtorch.gram(lora_model(), DOCS, progress=done.append)
-    planner.free_disk = lambda path: 0
+    space.free_disk = lambda path: 0
     found["a small budget, and no disk"] = gramtorch.gram(lora_model(), DOCS * 4, memory="0.2MB")
     with pytest.raises(ValueError, match="same documents on every rank, got others on rank 1"):
         gramtorch.gram(lora_model(), DOCS[rank:])
@@ -119,10 +120,10 @@ def test_a_rank_that_waits_for_the_others_says_so(tmp_path):
 
 
 def test_shares_are_even_in_tokens():
-    team, shares = Team(), []
-    for team.rank in range(3):
-        team.size = 3
-        shares.append(team.share([1, 9, 2, 3, 4, 3, 5], lambda length: length))
+    ranks, shares = Ranks(), []
+    for ranks.rank in range(3):
+        ranks.size = 3
+        shares.append(ranks.partition([1, 9, 2, 3, 4, 3, 5], lambda length: length))
     assert shares == [[9], [5, 3, 1], [4, 3, 2]]
 
 

@@ -2,40 +2,14 @@
 
 import importlib.util
 
-import numpy as np
 import pytest
 import torch
 
 import gramkernels
+from tests.support.interpreter import mend_interpreter
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
 KERNELS = ["avx512_bf16", "avx512", "avx2", "baseline", "triton"]
-
-
-def mend_interpreter(patch):
-    """Give Triton's interpreter a GPU's bfloat16, so that the true 16-bit paths run in it."""
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    from gramkernels.backends.gpu import launch
-
-    def widen(handle):
-        if handle.dtype.scalar != tl.bfloat16:
-            return handle
-        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-
-    def create_dot(self, a, b, *rest, original=InterpreterBuilder.create_dot):
-        return original(self, widen(a), widen(b), *rest)
-
-    def cast_impl(self, source, to, original=InterpreterBuilder.cast_impl):
-        if to.scalar == tl.bfloat16 and source.dtype.scalar.is_floating():
-            rounded = torch.tensor(widen(source).data).bfloat16()
-            return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
-        return original(self, widen(source), to)
-
-    patch.setattr(InterpreterBuilder, "create_dot", create_dot)
-    patch.setattr(InterpreterBuilder, "cast_impl", cast_impl)
-    patch.setattr(launch, "half_operands", True)
 
 
 def _use(name, patch):

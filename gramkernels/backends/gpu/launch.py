@@ -51,7 +51,7 @@ class Launch:
     """
 
     def __init__(
-        self, name: str, like: Tensor, dtype: torch.dtype, tile: tiles.Tile | None = None
+        self, name: str, like: Tensor, dtype: torch.dtype, tile: tiles.TileShape | None = None
     ) -> None:
         self.name, self.device, self.chip = name, like.device, chip_of(like.device)
         self.dtype = dtype if self.chip.has_bfloat16_units else torch.float32

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from gramkernels.backends.gpu.kernels import load_tile
 from gramkernels.backends.gpu.launch import Launch, cdiv, power_of_two
-from gramkernels.backends.gpu.tiles import Tile
+from gramkernels.backends.gpu.tiles import TileShape
 
 
 def _whole_rows(name: str, like: Tensor, width: int, entries: int) -> Launch:
     """A launch whose tiles span rows of `width`, and have about so many `entries`."""
     cols = power_of_two(width)
-    tile = Tile(max(entries // cols, 1), cols, 0, min(max(cols // 512, 4), 16), 1)
+    tile = TileShape(max(entries // cols, 1), cols, 0, min(max(cols // 512, 4), 16), 1)
     return Launch(name, like, torch.float32, tile)
 
 

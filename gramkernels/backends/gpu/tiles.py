@@ -15,7 +15,7 @@ class Chip:
 
 
 @dataclass(frozen=True)
-class Tile:
+class TileShape:
     rows: int
     cols: int
     depth: int  # how much of the summed dimension one step takes
@@ -26,42 +26,42 @@ class Tile:
 # name: (for 16-bit operands, for float32). Every entry fits 99 KiB of shared memory, the least
 # among NVIDIA's chips since Ampere, and all but attention's compile with no spills.
 TILES = {
-    "sweep16": (Tile(16, 256, 32, 8), Tile(16, 64, 16, 4)),
-    "sweep32": (Tile(32, 128, 64, 8), Tile(32, 64, 16, 8)),
-    "sweep64": (Tile(64, 128, 32, 8), Tile(64, 64, 16, 8)),
-    "sweep128": (Tile(128, 128, 32, 8), Tile(64, 64, 16, 8)),
-    "fused": (Tile(16, 16, 16, 8, 2), Tile(16, 16, 16, 16, 1)),
-    "project16": (Tile(64, 16, 64), Tile(64, 16, 16)),
-    "project32": (Tile(64, 32, 64), Tile(64, 32, 16)),
-    "dot32": (Tile(32, 32, 64), Tile(32, 32, 32)),
-    "dot64": (Tile(64, 64, 64, 8, 3), Tile(64, 64, 16, 8)),
-    "dot128": (Tile(128, 128, 32, 8, 4), Tile(64, 64, 16, 8)),
-    "grouped16": (Tile(16, 256, 32, 8), Tile(16, 128, 16, 8)),
-    "grouped32": (Tile(32, 128, 64, 8), Tile(32, 64, 16, 8)),
-    "grouped64": (Tile(64, 128, 32, 8), Tile(64, 64, 16, 8)),
-    "attend64": (Tile(64, 64, 0, 4, 2), Tile(32, 32, 0, 4, 1)),
-    "attend128": (Tile(64, 64, 0, 4, 2), Tile(32, 32, 0, 4, 1)),
-    "attend256": (Tile(64, 32, 0, 4, 2), Tile(16, 16, 0, 4, 1)),
-    "queries64": (Tile(64, 64, 0, 4, 2), Tile(32, 32, 0, 4, 1)),
-    "queries128": (Tile(64, 32, 0, 4, 2), Tile(32, 16, 0, 4, 1)),
-    "queries256": (Tile(32, 32, 0, 8, 1), Tile(16, 16, 0, 8, 1)),
-    "keys64": (Tile(64, 32, 0, 4, 2), Tile(32, 16, 0, 4, 1)),
-    "keys128": (Tile(64, 32, 0, 4, 2), Tile(32, 16, 0, 8, 1)),
-    "keys256": (Tile(32, 32, 0, 8, 1), Tile(16, 16, 0, 8, 1)),
-    "gate": (Tile(4, 512, 0, 4, 1),) * 2,
-    "split": (Tile(2, 1024, 0, 4, 1),) * 2,
-    "cross_entropy": (Tile(1, 8192, 0, 16, 1),) * 2,
-    "jacobi32": (Tile(8, 32, 8, 1, 1),) * 2,
-    "jacobi64": (Tile(16, 64, 16, 4, 1),) * 2,
-    "jacobi128": (Tile(16, 128, 16, 4, 1),) * 2,
-    "jacobi256": (Tile(16, 256, 32, 8, 1),) * 2,
-    "stack_gram32": (Tile(32, 32, 32, 4, 1),) * 2,
-    "stack_gram64": (Tile(64, 64, 16, 8, 1),) * 2,
-    "stack32": (Tile(32, 32, 16, 4, 1),) * 2,
-    "stack128": (Tile(16, 128, 16, 4, 1),) * 2,
-    "stack256": (Tile(16, 256, 16, 8, 1),) * 2,
-    "reduce_few": (Tile(32, 32, 1, 4, 1),) * 2,
-    "reduce_many": (Tile(4, 16, 16, 4, 1),) * 2,
+    "sweep16": (TileShape(16, 256, 32, 8), TileShape(16, 64, 16, 4)),
+    "sweep32": (TileShape(32, 128, 64, 8), TileShape(32, 64, 16, 8)),
+    "sweep64": (TileShape(64, 128, 32, 8), TileShape(64, 64, 16, 8)),
+    "sweep128": (TileShape(128, 128, 32, 8), TileShape(64, 64, 16, 8)),
+    "fused": (TileShape(16, 16, 16, 8, 2), TileShape(16, 16, 16, 16, 1)),
+    "project16": (TileShape(64, 16, 64), TileShape(64, 16, 16)),
+    "project32": (TileShape(64, 32, 64), TileShape(64, 32, 16)),
+    "dot32": (TileShape(32, 32, 64), TileShape(32, 32, 32)),
+    "dot64": (TileShape(64, 64, 64, 8, 3), TileShape(64, 64, 16, 8)),
+    "dot128": (TileShape(128, 128, 32, 8, 4), TileShape(64, 64, 16, 8)),
+    "grouped16": (TileShape(16, 256, 32, 8), TileShape(16, 128, 16, 8)),
+    "grouped32": (TileShape(32, 128, 64, 8), TileShape(32, 64, 16, 8)),
+    "grouped64": (TileShape(64, 128, 32, 8), TileShape(64, 64, 16, 8)),
+    "attend64": (TileShape(64, 64, 0, 4, 2), TileShape(32, 32, 0, 4, 1)),
+    "attend128": (TileShape(64, 64, 0, 4, 2), TileShape(32, 32, 0, 4, 1)),
+    "attend256": (TileShape(64, 32, 0, 4, 2), TileShape(16, 16, 0, 4, 1)),
+    "queries64": (TileShape(64, 64, 0, 4, 2), TileShape(32, 32, 0, 4, 1)),
+    "queries128": (TileShape(64, 32, 0, 4, 2), TileShape(32, 16, 0, 4, 1)),
+    "queries256": (TileShape(32, 32, 0, 8, 1), TileShape(16, 16, 0, 8, 1)),
+    "keys64": (TileShape(64, 32, 0, 4, 2), TileShape(32, 16, 0, 4, 1)),
+    "keys128": (TileShape(64, 32, 0, 4, 2), TileShape(32, 16, 0, 8, 1)),
+    "keys256": (TileShape(32, 32, 0, 8, 1), TileShape(16, 16, 0, 8, 1)),
+    "gate": (TileShape(4, 512, 0, 4, 1),) * 2,
+    "split": (TileShape(2, 1024, 0, 4, 1),) * 2,
+    "cross_entropy": (TileShape(1, 8192, 0, 16, 1),) * 2,
+    "jacobi32": (TileShape(8, 32, 8, 1, 1),) * 2,
+    "jacobi64": (TileShape(16, 64, 16, 4, 1),) * 2,
+    "jacobi128": (TileShape(16, 128, 16, 4, 1),) * 2,
+    "jacobi256": (TileShape(16, 256, 32, 8, 1),) * 2,
+    "stack_gram32": (TileShape(32, 32, 32, 4, 1),) * 2,
+    "stack_gram64": (TileShape(64, 64, 16, 8, 1),) * 2,
+    "stack32": (TileShape(32, 32, 16, 4, 1),) * 2,
+    "stack128": (TileShape(16, 128, 16, 4, 1),) * 2,
+    "stack256": (TileShape(16, 256, 16, 8, 1),) * 2,
+    "reduce_few": (TileShape(32, 32, 1, 4, 1),) * 2,
+    "reduce_many": (TileShape(4, 16, 16, 4, 1),) * 2,
 }
 
 #: Up to this rank a sweep also projects. Beyond it the shares would outweigh a second read.
@@ -70,7 +70,7 @@ PROJECTING_RANK = 32
 FUSED_DOCS, FUSED_WORK = 16, 1 << 28
 
 
-def lookup(name: str, chip: Chip, *, half: bool) -> Tile:
+def lookup(name: str, chip: Chip, *, half: bool) -> TileShape:
     tile = TILES[name][0 if half else 1]
     if chip.arch.startswith("gfx"):  # 64 KiB of shared memory
         return replace(tile, stages=min(tile.stages, 2))

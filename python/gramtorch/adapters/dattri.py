@@ -1,7 +1,8 @@
 """dattri's TracIn, exact and inside a memory budget."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack
 
 import torch
 from dattri.algorithm.base import BaseAttributor
@@ -10,7 +11,25 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, RandomSampler
 
 from gramtorch.job import api
+from gramtorch.job.options import JobSettings
 from gramtorch.models import structure
+from gramtorch.passes.options import Progress
+from gramtorch.preconditioners import PrecondSource
+
+
+class Options(TypedDict, total=False):
+    """The options of `gramtorch.gram` that dattri's task and arguments leave open."""
+
+    precond: PrecondSource
+    memory: int | str | None
+    precision: Literal["float32"] | None
+    progress: Progress | None
+    distributed: bool
+    timeout: float
+    store: str | os.PathLike[str] | None
+    storage: Literal["bfloat16"] | None
+    project: int | None
+    seed: int
 
 
 class TracInAttributor(BaseAttributor):  # type: ignore[misc]
@@ -28,14 +47,15 @@ class TracInAttributor(BaseAttributor):  # type: ignore[misc]
         normalized_grad: bool,
         *,
         loss_fn: Callable[[Any, Any], Tensor] | None = None,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
         if len(weight_list) != (count := len(task.get_checkpoints())):
             raise ValueError(
                 f"weight_list: expected {count}, one a checkpoint, got {len(weight_list)}"
             )
         self.task, self.weight_list, self._loss_fn = task, weight_list, loss_fn
-        self._options = {"cosine": normalized_grad, **options}
+        JobSettings.of("TracInAttributor", Options, options)
+        self._cosine, self._options = normalized_grad, options
 
     def cache(self, full_train_dataloader: Any = None) -> None:
         """TracIn has nothing to prepare."""
@@ -72,6 +92,8 @@ class TracInAttributor(BaseAttributor):  # type: ignore[misc]
         scores = torch.zeros(len(docs), len(queries), device="cpu")
         for index, weight in enumerate(self.weight_list):
             task.get_param(ckpt_idx=index)  # This loads the checkpoint.
-            gram = api.gram(task.get_model(), docs, queries, loss_fn=loss, **self._options)
+            gram = api.gram(
+                task.get_model(), docs, queries, loss_fn=loss, cosine=self._cosine, **self._options
+            )
             scores += float(weight) * gram.cpu()
         return scores

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from gramtorch.anchoring.prompts import PAIRS
-from gramtorch.anchoring.stream import base_of
 from gramtorch.data import batches, documents
 from gramtorch.data.batches import Batch
 from gramtorch.data.texts import encode, require_template
-from gramtorch.models import structure
+from gramtorch.models import peft, structure
 from gramtorch.models.patching import evaluating
 from gramtorch.passes.losses import Loss
+from gramtorch.passes.options import Settings
 
 #: A prompt, the right answer, and one or more wrong ones.
 Question = Sequence[str]
@@ -59,7 +59,7 @@ class RetentionCallback(TrainerCallback):  # type: ignore[misc]
         self, model: nn.Module, tokenizer: Any, questions: Sequence[Question], pairs: Pairs = PAIRS
     ) -> None:
         self._tokenizer, self._questions, self._pairs = tokenizer, questions, pairs
-        with base_of(structure.unwrap(model)):
+        with peft.adapters_off(structure.unwrap(model)):
             self.base = decisiveness(model, tokenizer, pairs)
 
     def measure(self, model: nn.Module) -> dict[str, float]:
@@ -84,7 +84,7 @@ def _log_likelihoods(
         chat = [{"role": "user", "content": prompt}]
         asked = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
         examples.append(encode(tokenizer, {"prompt": asked, "completion": reply}, special=False))
-    loss = Loss(structure.unwrap(model), "sum", None)
+    loss = Loss(structure.unwrap(model), Settings(reduction="sum"))
     docs = documents.read("questions", examples, loss.limits, causal=True, truncate=False)
     scores = torch.empty(len(docs), device="cpu")
     with evaluating(model), torch.no_grad():

@@ -2,8 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,22 +12,10 @@ from gramtorch.anchoring.prompts import GENERIC
 from gramtorch.data import documents
 from gramtorch.data.documents import IGNORED, Docs
 from gramtorch.data.texts import require_template
-from gramtorch.models import structure
+from gramtorch.models import peft, structure
 from gramtorch.models.patching import evaluating
 
 Example = dict[str, list[int]]
-
-
-@contextmanager
-def base_of(model: Any) -> Iterator[None]:
-    """The model with its adapters off, if it has any."""
-    trains = {param: param.requires_grad for param in model.parameters()}
-    try:
-        with getattr(model, "disable_adapter", nullcontext)(), evaluating(model):
-            yield
-    finally:  # PEFT leaves its adapters trainable, whatever they were.
-        for param, flag in trains.items():
-            param.requires_grad_(flag)
 
 
 def own_answers(
@@ -60,7 +47,7 @@ def own_answers(
         "input_ids"
     ]
     examples = []
-    with base_of(speaker), torch.random.fork_rng():
+    with peft.adapters_off(speaker), evaluating(speaker), torch.random.fork_rng():
         torch.manual_seed(seed)
         for start in range(0, len(asked), batch_size):
             batch = asked[start : start + batch_size]

@@ -28,9 +28,9 @@ def demo(
 ) -> None:
     """Score a bundled corpus: which documents gain from training on a few of them?"""
     with terminal.plain_errors():
-        from gramtorch.cli import showcase
+        from gramtorch.cli.demo import run
 
-        showcase.run(model, out)
+        run(model, out)
 
 
 @app.command()
@@ -60,7 +60,7 @@ def gram(
     memory: o.Memory = None,
     store: o.Store = None,
     storage: Annotated[
-        Literal["bfloat16"] | None, Option(help="Round the gradients that are shelved.")
+        Literal["bfloat16"] | None, Option(help="Round the gradients that are sharded.")
     ] = None,
     project: Annotated[
         int | None, Option(min=1, max=1 << 30, help="Dimensions of a random projection: not exact.")

@@ -6,7 +6,6 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 
 import gramkernels
-from gramkernels.backends.selection import missing
 from gramtorch.cli import terminal
 
 
@@ -17,25 +16,14 @@ def report() -> None:
             terminal.say(f"{name} {version(name)}")
         except PackageNotFoundError:
             terminal.say(f"{name} is not installed")
-    terminal.say(f"cpu (C++): {_cpu()}")
-    terminal.say(f"triton (GPU): {_triton()}")
+    terminal.say(f"cpu (C++): {_status('cpu', 'cpu')}")
+    terminal.say(f"triton (GPU): {_status('triton', 'cuda')}")
     terminal.say("reference (plain torch): live")
 
 
-def _cpu() -> str:
-    if problem := missing("cpu"):
-        return f"not live. {problem}"
-    from gramkernels.backends import cpu
-
-    return f"live, with {cpu.isa} on {torch.get_num_threads()} threads{_probe('cpu')}"
-
-
-def _triton() -> str:
-    if problem := missing("triton"):
-        return f"not live. {problem}"
-    if not torch.cuda.is_available():
-        return "not live. torch sees no GPU."
-    return f"live, on {torch.cuda.get_device_name()}{_probe('cuda')}"
+def _status(backend: str, device: str) -> str:
+    live, detail = gramkernels.backend_status(backend)
+    return f"live, {detail}{_probe(device)}" if live else f"not live. {detail}"
 
 
 def _probe(device: str) -> str:

@@ -1,15 +1,13 @@
 """Loads a model by name, from safetensors alone and with none of a hub's code."""
 
 import os
-import warnings
 from typing import Any, NamedTuple
 
-import peft
 import torch
 import transformers
 from transformers.utils import cached_file
 
-from gramtorch.models import structure
+from gramtorch.models import peft
 
 
 class Choice(NamedTuple):
@@ -25,7 +23,7 @@ def load(choice: Choice) -> tuple[Any, Any, dict[str, Any]]:
     transformers.utils.logging.disable_progress_bar()
     name, device = choice.name, _device(choice.device)
     is_adapter = _has(name, "adapter_config.json")
-    base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path if is_adapter else name
+    base = peft.base_name(name) if is_adapter else name
     if not base:
         raise ValueError(f"{name}: expected the adapter to name its base model, got no name")
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -43,7 +41,7 @@ def load(choice: Choice) -> tuple[Any, Any, dict[str, Any]]:
     if is_adapter:
         model, facts["base_model"] = _with_saved_adapter(model, name), base
     else:
-        model = _with_fresh_adapter(model, choice)
+        model = peft.with_fresh_adapter(model, choice.rank, choice.seed)
         facts["fresh_adapter"] = {"rank": choice.rank, "alpha": choice.rank, "seed": choice.seed}
     return model.to(device), tokenizer, facts
 
@@ -73,20 +71,4 @@ def _with_saved_adapter(model: Any, name: str) -> Any:
         raise ValueError(
             f"{name}: expected adapter_model.safetensors. Pickled weights are not read."
         )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*missing adapter keys")
-        try:
-            return peft.PeftModel.from_pretrained(model, name, is_trainable=True)
-        except (UserWarning, RuntimeError) as error:
-            raise ValueError(f"{name}: the adapter does not fit its base: {error!s:.300}") from None
-
-
-def _with_fresh_adapter(model: Any, choice: Choice) -> Any:
-    config = peft.LoraConfig(
-        r=choice.rank,
-        lora_alpha=choice.rank,
-        target_modules="all-linear",
-        fan_in_fan_out=any(map(structure.is_conv1d, model.modules())),
-    )
-    torch.manual_seed(choice.seed)
-    return peft.get_peft_model(model, config)
+    return peft.with_saved_adapter(model, name)

@@ -61,7 +61,7 @@ def path(
     figure.savefig(file, dpi=130)
 
 
-def sweeps(axes: Axes, lambdas: Tensor, scores: Mapping[int, Sequence[float]]) -> None:
+def by_lambda(axes: Axes, lambdas: Tensor, scores: Mapping[int, Sequence[float]]) -> None:
     """LDS against λ₀, with a line for each number of steps."""
     for steps, own in scores.items():
         axes.plot(lambdas.numpy(), own, label=f"{steps} steps")
@@ -84,7 +84,7 @@ def validation(folder: Path, lambdas: Tensor, found: Sequence[Any]) -> None:
     for name in "lambda", "steps":
         figure = Figure(figsize=(9, 5), layout="constrained")
         if name == "lambda":
-            sweeps(figure.subplots(), lambdas, {own.steps: own.sweep for own in found})
+            by_lambda(figure.subplots(), lambdas, {own.steps: own.by_lambda for own in found})
         else:
             horizons(figure.subplots(), [own.steps for own in found], [own.scores for own in found])
         figure.legend(loc="outside right upper", frameon=False)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gramkernels.ops.fit import Spectrum
+from gramkernels import Spectrum
 from gramtorch.effective_ridge.head import Head
 from gramtorch.effective_ridge.state import State, is_finite
 

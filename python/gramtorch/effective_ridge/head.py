@@ -7,16 +7,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gramtorch.data.documents import IGNORED
-from gramtorch.models.structure import loaded_class
+from gramtorch.models import peft
 
 
 class Head:
     def __init__(self, module: Any) -> None:
-        if isinstance(module, loaded_class("peft.utils.other", "ModulesToSaveWrapper")):
-            module = module.modules_to_save[module.active_adapters[0]]
-        self._adapted = isinstance(module, loaded_class("peft.tuners.lora.layer", "Linear"))
-        self._module, self.base = module, module.get_base_layer() if self._adapted else module
-        if not isinstance(self.base, nn.Linear) or getattr(module, "lora_variant", None):
+        module = peft.trained_copy(module)
+        self._adapted = isinstance(module, peft.linear_lora_class())
+        self._module, self.base = module, peft.base_layer(module) if self._adapted else module
+        if not isinstance(self.base, nn.Linear) or peft.is_variant(module):
             raise TypeError(
                 f"linear: expected nn.Linear, or one with plain LoRA, got {type(module).__name__}"
             )
@@ -25,10 +24,11 @@ class Head:
     def weight(self) -> Tensor:
         """(outputs, inputs), adapters included."""
         layer, weight = self._module, self.base.weight
-        if self._adapted and not (layer.merged or layer.disable_adapters):
-            for name in filter(layer.lora_A.__contains__, layer.active_adapters):
-                a, b = layer.lora_A[name].weight, layer.lora_B[name].weight
-                weight = torch.addmm(weight.to(a.dtype), b, a, alpha=layer.scaling[name])
+        if self._adapted:
+            factors: Any = peft.factor_modules(layer)
+            for name, scale in peft.active_scales(layer).items():
+                a, b = (factor.weight for factor in factors[name])
+                weight = torch.addmm(weight.to(a.dtype), b, a, alpha=scale)
         return weight
 
     def penalise(self, strength: float) -> None:

@@ -23,12 +23,12 @@ def scratch(parent: Path, prefix: str = DRAFT) -> Iterator[Path]:
         tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as folder,
         FileLock(Path(folder, "new.lock")),
     ):
-        # The lock gets its name only once it is held, so that `sweep` never finds it free.
+        # The lock gets its name only once it is held, so that `remove_stale` never finds it free.
         Path(folder, "new.lock").rename(Path(folder, _LOCK))
         yield Path(folder)
 
 
-def sweep(parent: Path, prefix: str = DRAFT) -> None:
+def remove_stale(parent: Path, prefix: str = DRAFT) -> None:
     """Remove the scratch folders of processes that have died."""
     for lock in parent.glob(f"{prefix}*/{_LOCK}"):
         with suppress(OSError), FileLock(lock, timeout=0):
@@ -56,7 +56,7 @@ def drafted(
     """
     path = Path(path)
     if tidy:
-        sweep(path.parent)
+        remove_stale(path.parent)
     with scratch(path.parent) as folder:
         draft = folder / "draft"
         try:

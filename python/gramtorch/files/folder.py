@@ -63,7 +63,7 @@ class Folder:
                 f"store: {self.path} is locked, because another job is writing to it"
             ) from None
         with held:
-            drafts.sweep(self.path)
+            drafts.remove_stale(self.path)
             yield
 
     def manifest(self) -> Contents | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from gramtorch.hooks.capture import Capture, capture
-from gramtorch.preconditioners import Precond
+from gramtorch.preconditioners import PrecondSource
 
 
 class BatchGram(NamedTuple):
@@ -28,7 +28,7 @@ class GramCallback(TrainerCallback):  # type: ignore[misc]
         report: Callable[[BatchGram], object] | None = None,
         *,
         every: int = 1,
-        precond: Precond = "identity",
+        precond: PrecondSource = "identity",
     ) -> None:
         if every < 1:
             raise ValueError(f"every: expected at least 1, got {every}")

@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 import gramkernels
-from gramkernels.precond import diagonal_root
 from gramtorch.hooks.running import RunningGram
 from gramtorch.models import structure
 from gramtorch.models.patching import replaced
 from gramtorch.passes.gradients import Block, Factors, Schema, formed
-from gramtorch.preconditioners import Precond, resolve
+from gramtorch.passes.watching import watch_output, weight_sides
+from gramtorch.preconditioners import PrecondSource, resolve
 from gramtorch.preconditioners.frozen import IDENTITY, transform
 
 
 @contextmanager
 def capture(
-    model: nn.Module, *, precond: Precond = "identity", cu_seqlens: Tensor | None = None
+    model: nn.Module, *, precond: PrecondSource = "identity", cu_seqlens: Tensor | None = None
 ) -> Iterator["Capture"]:
     """Around one forward and one backward pass. Afterwards, `.gram` is the batch's (B, B) Gram.
 
@@ -63,7 +63,7 @@ class Capture:
     """`inputs` has the arguments of the forward pass, and `gram` its Gram once that is known."""
 
     def __init__(
-        self, model: nn.Module, precond: Precond, cu_seqlens: Tensor | None, stack: ExitStack
+        self, model: nn.Module, precond: PrecondSource, cu_seqlens: Tensor | None, stack: ExitStack
     ) -> None:
         params = structure.trainable(model)
         source = resolve(model, precond, params)
@@ -130,24 +130,20 @@ class Capture:
         self._shape = next((tuple(t.shape) for t in leaves if isinstance(t, Tensor) and t.ndim), ())
 
     def _on_module(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
-        if self._replaying or not (isinstance(output, Tensor) and output.requires_grad):
+        if self._replaying:
             return
         x, rest = (args[0], args[1:]) if args else (None, ())
         others = (rest or kwargs) and any(isinstance(v, Tensor) for v in (*rest, *kwargs.values()))
         if isinstance(x, Tensor) and not others:
-            # A hook on a view is lost if the model then changes it in place.
-            base = output._base
-            whole = base is not None and base.numel() == output.numel() and output.is_contiguous()
-            hook = partial(self._on_signal, module, [x.detach()], rest, kwargs, output.shape)
-            (base if whole and base.requires_grad else output).register_hook(hook)  # type: ignore[union-attr]
+            watch_output(output, partial(self._on_signal, module, [x.detach()], rest, kwargs))
 
     def _on_signal(
-        self, module: Any, kept: list[Tensor], rest: Any, kwargs: Any, shape: Any, dy: Tensor
+        self, module: Any, kept: list[Tensor], rest: Any, kwargs: Any, dy: Tensor
     ) -> None:
         if not kept:
             self._problem = "expected one backward pass, got several"
             return
-        x, dy = kept.pop(), dy.detach() if dy.requires_grad else dy
+        x = kept.pop()
         self._narrow |= dy.itemsize < 4
         rows = x.shape[:-1] if x.is_floating_point() else x.shape
         if rows not in self._splits:
@@ -157,16 +153,15 @@ class Capture:
                 f"the examples cannot be told apart in a {type(module).__name__}'s input"
             )
         elif structure.is_stock_linear(module.__class__):
-            x, dy = x.reshape(bounds[-1], x.shape[-1]), dy.reshape(bounds[-1], shape[-1])
-            x, dy = x.to(self._device), dy.to(self._device)
-            sides = (dy, x) if isinstance(module, nn.Linear) else (x, dy)
+            sides = weight_sides(module, x.to(self._device), dy.to(self._device))
             weight, bias = module.weight, module.bias
             if weight.requires_grad:
                 self._uses[weight].append(Factors(*sides, bounds))
             if bias is not None and bias.requires_grad:
+                dy = dy.to(self._device).reshape(bounds[-1], -1)
                 self._uses[bias].append(Factors(dy.new_ones(len(dy), 1), dy, bounds))
         else:
-            self._replay(module, x, dy.reshape(shape), rest, kwargs, bounds)
+            self._replay(module, x, dy, rest, kwargs, bounds)
 
     def _rows(self, shape: tuple[int, ...]) -> list[int] | None:
         rows = math.prod(shape)
@@ -226,11 +221,7 @@ class Capture:
         whole, root = whole.to_dense() if whole.is_sparse else whole, self._roots.of(block)
         if root is not IDENTITY:
             held, whole = transform(root, held), transform(root, whole.reshape(1, *block.shape))
-            whole = (
-                whole
-                if root.diag is None
-                else whole * diagonal_root("precond", root.diag, self._schema.dtype)
-            )
+            whole = whole if root.diag is None else whole * root.diag.sqrt()
         # By row: one norm over 50M entries is 1% off in float32.
         self._norms[block.name] = torch.linalg.vector_norm(whole, dim=-1, dtype=self._schema.dtype)
         if isinstance(held, Factors):

@@ -2,29 +2,34 @@
 
 import os
 from collections.abc import Mapping, Sized
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, Unpack, overload
 
 from torch import Tensor, nn
 
-from gramkernels.ops.ridge import Lambdas, Subsets
+from gramkernels import Lambdas, Subsets, subset_lists
 from gramtorch.data.documents import Docs
 from gramtorch.files import gramfile
 from gramtorch.job import sinks
-from gramtorch.job.options import Options
+from gramtorch.job.options import JobOptions, JobSettings, RankOptions
 from gramtorch.job.planner import Plan
 from gramtorch.job.run import open_job
-from gramtorch.passes.engine import Progress
-from gramtorch.passes.losses import LossFn
-from gramtorch.preconditioners import Precond, make_room, resolve
+from gramtorch.preconditioners import PrecondSource, fit, needs_of, resolve
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.scores.ridge import RidgePath
-from gramtorch.scores.subsets import as_lists
+
+By = Literal["module", "layer"]
 
 
 @overload
 def gram(
-    model: nn.Module, docs: Docs, queries: Docs | None = None, *, by: None = None, **options: Any
+    model: nn.Module,
+    docs: Docs,
+    queries: Docs | None = None,
+    *,
+    by: None = None,
+    **options: Unpack[JobOptions],
 ) -> Tensor: ...
 @overload
 def gram(
@@ -32,84 +37,70 @@ def gram(
     docs: Docs,
     queries: Docs | None = None,
     *,
-    by: Literal["module", "layer"],
-    **options: Any,
+    by: By,
+    **options: Unpack[JobOptions],
 ) -> dict[str, Tensor]: ...
-def gram(  # type: ignore[misc]
+def gram(
     model: nn.Module,
     docs: Docs,
     queries: Docs | None = None,
     *,
-    precond: Precond = "identity",
-    reduction: str = "mean",
-    loss_fn: LossFn | None = None,
-    memory: int | str | None = None,
-    store: str | os.PathLike[str] | None = None,
-    by: str | None = None,
-    cosine: bool = False,
-    truncate: bool = False,
-    precision: str | None = None,
-    storage: str | None = None,
-    project: int | None = None,
-    seed: int = 0,
-    distributed: bool = True,
-    timeout: float = 600.0,
-    progress: Progress | None = None,
+    by: By | None = None,
+    **options: Unpack[JobOptions],
 ) -> Tensor | dict[str, Tensor]:
-    """G[i, j] = ⟨g_i, P g_j⟩ over every trainable parameter, with the model in eval mode.
+    """Return G[i, j] = ⟨g_i, P g_j⟩, where g_i is the gradient of document i's loss.
 
-    A positive entry means that a step on one document lowers the loss of the other.
+    Gradients are over every parameter with `requires_grad`, with the model in eval mode. A positive
+    entry means that a step on one document lowers the loss of the other.
 
     Args:
-        model: a causal language model, or any module with `loss_fn`. It comes back unchanged.
-        docs: N mappings with `input_ids` and, optionally, `labels` and `attention_mask`.
+        model: a torch module, which comes back unchanged.
+        docs: N mappings, each with the model's inputs for one document.
         queries: Q more such mappings, for the columns.
-        precond: "identity", "adam", "muon", "riemannion" or "ekfac" (estimated from `docs`), a
-            `Preconditioner` or its file, a live optimizer, or a Trainer checkpoint's folder.
-        reduction: "mean" or "sum" of the next-token cross-entropy over the labelled positions.
-        loss_fn: `loss_fn(model, batch)` gives one loss a document from a dict of padded tensors.
-        memory: bytes beyond the model, or a size like "4GiB". The default is 70% of what is free.
-            Gradients that do not fit go to a temporary folder, or are computed again.
-        store: a folder that makes the job resumable, and lets documents be added later.
-        by: "module" or "layer", for a dict of Grams that add up to the whole.
-        cosine: divide each entry by the two documents' whole norms under P.
-        truncate: cut documents to the model's context instead of refusing them.
-        precision: "float32" gives the answer of `model.float()` while frozen weights stay in 16
-            bits. By default the model computes in its own types.
-        storage: "bfloat16" rounds the gradients that are shelved, which halves their size.
-        project: dimensions of a random projection, drawn from `seed`. The result is then inexact.
-        distributed: share the job among all ranks, if torch.distributed is initialised.
-        timeout: seconds after which the ranks give up on one that is silent.
-        progress: called with the number of documents in each batch that this rank finishes.
+        by: "module" or "layer", for a dict of Grams that add up to the whole. A layer is a
+            parameter's name up to its first number.
 
     Returns:
-        (N, N), or (N, Q) with `queries`, on the model's device, on every rank.
+        (N, N), or (N, Q) with `queries`, on the model's device and on every rank.
     """
-    options = Options(**{k: v for k, v in locals().items() if k in Options.__annotations__})
-    with open_job(model, docs, queries, options, whole=True) as job:
-        job.plan(job.shape.nbytes)
-        parts = sinks.table(job.shape, job.tiles())
+    settings = replace(JobSettings.of("gram", JobOptions, options), by=by)
+    with open_job(model, docs, queries, settings, whole=True) as job:
+        parts = sinks.table(job.shape, job.tiles(*job.plan(job.shape.nbytes)))
     return parts if by else parts[""]
 
 
-def plan(model: nn.Module, docs: Docs, queries: Docs | None = None, **options: Any) -> Plan:
-    """What `gram` would do with these arguments. It raises where `gram` would refuse them."""
-    with open_job(model, docs, queries, Options(**options), whole=True) as job:
-        return job.plan(job.shape.nbytes)
+def plan(
+    model: nn.Module,
+    docs: Docs,
+    queries: Docs | None = None,
+    *,
+    by: By | None = None,
+    **options: Unpack[JobOptions],
+) -> Plan:
+    """Return what `gram` would do with these arguments, or raise where it would refuse them."""
+    settings = replace(JobSettings.of("plan", JobOptions, options), by=by)
+    with open_job(model, docs, queries, settings, whole=True) as job:
+        return job.plan(job.shape.nbytes)[0]
 
 
 def top_k(
-    model: nn.Module, docs: Docs, queries: Docs, k: int, *, largest: bool = True, **options: Any
+    model: nn.Module,
+    docs: Docs,
+    queries: Docs,
+    k: int,
+    *,
+    largest: bool = True,
+    **options: Unpack[JobOptions],
 ) -> sinks.TopK:
-    """For each query, the k documents that help it most, or with `largest=False` hurt it most.
+    """Return the k documents that help each query most, or with `largest=False` hurt it most.
 
-    The options are those of `gram`. Only these entries are ever held.
+    The other arguments are those of `gram`. Only these entries of the Gram are ever held.
     """
     if k < 1:
         raise ValueError(f"k: expected at least 1, got {k}")
-    with open_job(model, docs, queries, Options(by=None, **options)) as job:
-        job.plan(36 * min(k, job.shape.rows) * job.shape.cols)
-        return sinks.top(k, largest, job.shape, job.tiles())
+    with open_job(model, docs, queries, JobSettings.of("top_k", JobOptions, options)) as job:
+        planned = job.plan(36 * min(k, job.shape.rows) * job.shape.cols)
+        return sinks.top(k, largest, job.shape, job.tiles(*planned))
 
 
 def write_gram(
@@ -120,55 +111,68 @@ def write_gram(
     *,
     overwrite: bool = False,
     facts: Mapping[str, Any] | None = None,
-    **options: Any,
+    **options: Unpack[JobOptions],
 ) -> None:
-    """Write `gram`'s result to a Gram file as it is made, with `facts` in its metadata.
+    """Write `gram`'s result to a Gram file as it is made, without holding it.
 
-    The options are those of `gram`. Rank 0 writes, and the file appears only once it is whole.
+    Rank 0 writes, and the file appears only once it is whole.
+
+    Args:
+        overwrite: replace a file of that name. Without it, an existing file is an error. If one
+            appears while the job runs, the result gets another name, which the error gives.
+        facts: JSON values for the file's metadata.
     """
     gramfile.FORMAT.metadata(facts or {})  # It refuses more than a file can hold.
-    with open_job(model, docs, queries, Options(by=None, **options)) as job:
-        team, file = job.engine.team, Path(path)
-        if team.first(file.exists) and not overwrite:
+    with open_job(model, docs, queries, JobSettings.of("write_gram", JobOptions, options)) as job:
+        ranks, file = job.engine.ranks, Path(path)
+        if ranks.on_first(file.exists) and not overwrite:
             raise FileExistsError(f"{file} exists. Choose another name, or pass overwrite=True.")
-        job.plan(0, file)
         known: dict[str, Any] = {} if queries is None else {"queries": {}}
-        tiles = job.tiles()
-        if team.rank == 0:
+        tiles = job.tiles(*job.plan(0, file))
+        if ranks.rank == 0:
             sinks.write(file, {**known, **(facts or {})}, job.shape, tiles, overwrite)
         for _ in tiles:
             pass
-        team.each(lambda: None)
+        ranks.barrier()
 
 
 def ridge_scores(
-    model: nn.Module, docs: Docs, subsets: Subsets, lambda0: Lambdas = 40.0, **options: Any
+    model: nn.Module,
+    docs: Docs,
+    subsets: Subsets,
+    lambda0: Lambdas = 40.0,
+    **options: Unpack[JobOptions],
 ) -> Tensor:
-    """`RidgePath(lambda0)(gram(model, docs), subsets)`, holding only the subsets' gradients."""
+    """Return `RidgePath(lambda0)(gram(model, docs), subsets)`, holding no Gram.
+
+    Only the gradients of the subsets' members stay in memory.
+    """
+    settings = JobSettings.of("ridge_scores", JobOptions, options)
     items: Any = docs if isinstance(docs, Sized) else list(docs)
-    lists, lambdas = as_lists(subsets, len(items)), RidgePath(lambda0).lambda0
+    lists, lambdas = subset_lists(subsets, len(items)), RidgePath(lambda0).lambda0
     members = sorted({i for subset in lists for i in subset})
-    with open_job(model, items, [items[i] for i in members], Options(by=None, **options)) as job:
+    with open_job(model, items, [items[i] for i in members], settings) as job:
         entries = len(lists) * lambdas.numel() * len(items) + 2 * len(members) ** 2
-        job.plan(entries * job.shape.like.itemsize)
-        scores = sinks.ridge(members, lists, lambdas.reshape(-1), job.shape, job.tiles(members))
+        tiles = job.tiles(*job.plan(entries * job.shape.like.itemsize), members)
+        scores = sinks.ridge(members, lists, lambdas.reshape(-1), job.shape, tiles)
     return scores if lambdas.ndim else scores[:, 0]
 
 
 def fit_preconditioner(
-    model: nn.Module, docs: Docs | None, kind: Precond, **options: Any
+    model: nn.Module, docs: Docs | None, kind: PrecondSource, **options: Unpack[RankOptions]
 ) -> Preconditioner:
-    """Freeze a preconditioner for reuse. `kind` is any `precond` of `gram`.
+    """Return a fixed preconditioner, which can be saved and used for other documents.
 
-    It takes `gram`'s options that concern the loss, memory, ranks and progress. `docs` may be None
-    for a kind that is not estimated from documents.
+    Args:
+        docs: the documents to estimate it from. It may be None if `kind` is not an estimate.
+        kind: anything that `gram` takes as `precond`.
     """
-    settings = Options(kind, store=None, **options)
+    settings = replace(JobSettings.of("fit_preconditioner", RankOptions, options), precond=kind)
     source = resolve(model, kind)
     if not isinstance(source, str):
         return source
     if docs is None:
         raise ValueError(f"docs: expected documents to estimate {source!r} from, got None")
     with open_job(model, docs, None, settings) as job:
-        make_room(job.engine, source)
-        return job.preconditioner()
+        engine = job.engine
+        return fit(engine.within(engine.budget.providing(needs_of(engine, source))), source)

@@ -1,12 +1,13 @@
 """Gradients made ready to multiply: preconditioned, and normalised or projected on request."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gramtorch.data.documents import Document
+from gramtorch.job.options import JobSettings
 from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Block, Factors, Gradients, Products, Schema, formed
 from gramtorch.preconditioners.frozen import Preconditioner
@@ -43,17 +44,9 @@ def projected_schema(schema: Schema, width: int | None) -> Schema:
 
 
 class Features:
-    def __init__(
-        self,
-        engine: Engine,
-        precond: Preconditioner,
-        key: Callable[[Block], str] = lambda block: "",
-        *,
-        cosine: bool = False,
-        project: int | None = None,
-        seed: int = 0,
-    ) -> None:
-        self.engine, self._cosine, self._seed = engine, cosine, seed
+    def __init__(self, engine: Engine, precond: Preconditioner, settings: JobSettings) -> None:
+        self.engine, self._cosine, self._seed = engine, settings.cosine, settings.seed
+        project, key = settings.project, settings.part_of
         self.schema = projected_schema(engine.schema, project)
         with torch.no_grad():
             self._roots = precond.bind(engine.schema)

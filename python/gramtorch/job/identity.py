@@ -6,23 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gramkernels.layers.matmul import compute_dtype
+from gramkernels.layers import compute_dtype
 from gramtorch.data.documents import Document
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
 from gramtorch.job.fingerprints import fingerprints, is_versioned
-from gramtorch.models import structure
+from gramtorch.models import peft
 from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Products
 
-_WITNESSES = 2
+_PROBES = 2
 
 
 def settings(engine: Engine) -> dict[str, Any]:
     """The weights and the loss."""
     model, loss = engine.model, engine.route.loss
     state = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
-    scales = [pair.scale for pair in structure.lora_pairs(model)]
+    scales = [pair.scale for pair in peft.lora_pairs(model)]
     return {
         "weights": digest(state, scales),
         "trainable parameters": digest({}, [block.name for block in engine.schema]),
@@ -41,7 +41,7 @@ def of_documents(docs: Sequence[Document]) -> str:
     return digest({}, [doc.key for doc in docs])
 
 
-def admit(folder: Folder, engine: Engine, key: Mapping[str, Any], **notes: Any) -> None:
+def claim_or_verify(folder: Folder, engine: Engine, key: Mapping[str, Any], **notes: Any) -> None:
     """Claim a new folder, with `notes` in its manifest, or check an old one against `key`.
 
     No digest sees all that code can reach, so the losses and gradient norms of the first two
@@ -49,23 +49,23 @@ def admit(folder: Folder, engine: Engine, key: Mapping[str, Any], **notes: Any) 
     """
     found = folder.manifest()
     if found is None:
-        docs = [*dict.fromkeys([*engine.docs[:_WITNESSES], max(engine.docs, key=lambda d: d.size)])]
+        docs = [*dict.fromkeys([*engine.docs[:_PROBES], max(engine.docs, key=lambda d: d.size)])]
         facts = {**key, **notes, "witnesses": [doc.key for doc in docs]}
-        folder.claim({"testimony": _testimony(engine, docs)}, facts)
+        folder.claim({"testimony": _probe_values(engine, docs)}, facts)
         return
     tensors, facts = found
     folder.compare(facts, {name: value for name, value in key.items() if not is_versioned(name)})
     known = {doc.key: doc for doc in engine.docs if doc.key in facts["witnesses"]}
     if known.keys() != set(facts["witnesses"]):
         raise folder.refusal("some of its documents are missing or changed")
-    now = _testimony(engine, [known[witness] for witness in facts["witnesses"]])
+    now = _probe_values(engine, [known[witness] for witness in facts["witnesses"]])
     narrow = any(compute_dtype(p).itemsize < 4 for p in engine.model.parameters())
     if not torch.allclose(now, tensors["testimony"], rtol=0.05 if narrow else 1e-3, atol=1e-6):
         raise folder.refusal("the loss or the model's configuration changed")
     folder.compare(facts, {name: value for name, value in key.items() if name in facts})
 
 
-def _testimony(engine: Engine, docs: Sequence[Document]) -> Tensor:
+def _probe_values(engine: Engine, docs: Sequence[Document]) -> Tensor:
     products, rows = Products(engine.schema, {}, lambda block: ""), []
     for doc in docs:
         outcome = engine.route.run(engine.schema, [doc], engine.schema.allocate(1))

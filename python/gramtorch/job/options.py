@@ -1,58 +1,83 @@
-"""A job's options, checked."""
+"""The options of `gram` and its relatives, and the settings object made from them."""
 
+import math
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
-from gramtorch.passes.engine import Progress
+from gramtorch.models import peft
 from gramtorch.passes.gradients import Block
-from gramtorch.passes.losses import LossFn
-from gramtorch.preconditioners import Precond
+from gramtorch.passes.options import PassOptions, Settings, check_choice
+from gramtorch.preconditioners import PrecondSource
 
 
-def _layer_of(block: Block) -> str:
-    numbered = re.match(r"(.*?\.)??\d+(?=\.)", block.name)
-    return numbered.group() if numbered else _module_of(block)
+class TokenOptions(PassOptions, total=False):
+    """`PassOptions`, and a preconditioner.
+
+    Attributes:
+        precond: "identity" (the default); "adam", "muon", "riemannion" or "ekfac", which are
+            estimated from `docs`; a `Preconditioner` or its file; a live optimizer; or the folder
+            of a Trainer checkpoint.
+    """
+
+    precond: PrecondSource
 
 
-def _module_of(block: Block) -> str:
-    """The module that owns the parameter, or that its adapter is attached to."""
-    return re.split(r"\.(?:lora_\w+|base_layer|modules_to_save)\.|(?:^|\.)[^.]+$", block.name)[0]
+class RankOptions(PassOptions, total=False):
+    """`PassOptions`, and how processes share the work.
+
+    Attributes:
+        distributed: share the job among all ranks if torch.distributed is initialised, which is
+            the default.
+        timeout: the seconds after which the ranks give up on one that is silent. 600 by default.
+    """
+
+    distributed: bool
+    timeout: float
 
 
-_KEYS: dict[str | None, Callable[[Block], str]] = {
-    None: lambda block: "",
-    "module": _module_of,
-    "layer": _layer_of,
-}
+class JobOptions(TokenOptions, RankOptions, total=False):
+    """All of the above, and what becomes of the gradients.
+
+    Attributes:
+        store: a folder that makes the job resumable, and lets documents be added later.
+        cosine: divide each entry by the norms of the two whole gradients under P. A zero gradient
+            gives 0.
+        storage: "bfloat16" rounds the gradients that wait in shards, which halves their size.
+        project: the dimensions of a random projection of the gradients. The result is then inexact.
+        seed: the seed of that projection. 0 by default.
+    """
+
+    store: str | os.PathLike[str] | None
+    cosine: bool
+    storage: Literal["bfloat16"] | None
+    project: int | None
+    seed: int
 
 
 @dataclass(frozen=True)
-class Options:
-    """The keyword arguments of `gram`, which documents them."""
+class JobSettings(Settings):
+    """`JobOptions` and `by`, checked and with their defaults."""
 
-    precond: Precond = "identity"
-    reduction: str = "mean"
-    loss_fn: LossFn | None = None
-    memory: int | str | None = None
+    precond: PrecondSource = "identity"
+    distributed: bool = True
+    timeout: float = 600.0
     store: str | os.PathLike[str] | None = None
-    by: str | None = None
     cosine: bool = False
-    truncate: bool = False
-    precision: str | None = None
     storage: str | None = None
     project: int | None = None
     seed: int = 0
-    distributed: bool = True
-    timeout: float = 600.0
-    progress: Progress | None = None
+    by: str | None = None
 
     def __post_init__(self) -> None:
-        if self.by not in _KEYS:
-            raise ValueError(f"by: expected 'module', 'layer' or None, got {self.by!r}")
-        if self.storage not in (None, "bfloat16"):
-            raise ValueError(f"storage: expected 'bfloat16' or None, got {self.storage!r}")
+        super().__post_init__()
+        check_choice("by", self.by, "module", "layer", None)
+        check_choice("storage", self.storage, "bfloat16", None)
+        check_choice("cosine", self.cosine, True, False)
+        check_choice("distributed", self.distributed, True, False)
+        if not 0 < self.timeout < math.inf:
+            raise ValueError(f"timeout: expected a positive number of seconds, got {self.timeout}")
         if self.project is not None and not (
             isinstance(self.project, int) and 0 < self.project <= 1 << 30
         ):
@@ -62,7 +87,9 @@ class Options:
         if self.project and self.by:
             raise ValueError("by: expected None with `project`, which mixes the parameters")
 
-    @property
-    def key(self) -> Callable[[Block], str]:
-        """Which part of the result a parameter adds to."""
-        return _KEYS[self.by]
+    def part_of(self, block: Block) -> str:
+        """Return the key of the result that a parameter adds to. With no `by` there is one, ""."""
+        if self.by is None:
+            return ""
+        numbered = re.match(r"(.*?\.)??\d+(?=\.)", block.name) if self.by == "layer" else None
+        return numbered.group() if numbered else peft.owner_name(block.name)

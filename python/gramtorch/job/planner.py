@@ -1,14 +1,12 @@
 """Chooses where features wait, from a job's sizes alone, and estimates what that will cost."""
 
 import math
-import shutil
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 from rich.filesize import decimal
 
 from gramtorch.job.tiling import BAND_DOCS
+from gramtorch.passes.budget import Budget, Needs
 
 
 class Speeds(NamedTuple):
@@ -30,14 +28,45 @@ class Side(NamedTuple):
 
 
 class Load(NamedTuple):
+    """The sizes of a job."""
+
     docs: Side
     queries: Side | None
     weights: int  # the model's parameters
     estimates: int = 0  # passes that the preconditioner takes
     ranks: int = 1
-    shelved: float = 1.0  # the share of their size that features keep on a shelf
+    shrinkage: float = 1.0  # the share of their size that features keep in a shard
     stored: bool = False  # whether there is a store
-    whole: bool = True  # whether features are the gradients, neither rounded nor projected
+    projected: bool = False
+    result: int = 0  # the bytes of the result that stay in memory
+    tile: int = 0  # the bytes of its largest tile
+    vectors: int = 0  # the bytes of a preconditioner's diagonal and of a projection's tables
+    needs: Needs = Needs()  # what estimating the preconditioner takes
+
+    @property
+    def whole(self) -> bool:
+        """Whether features are the gradients themselves, neither rounded nor projected."""
+        return self.shrinkage == 1 and not self.projected
+
+
+class Keep(NamedTuple):
+    """A way of keeping gradients until they are multiplied."""
+
+    description: str
+    shards: str | None  # where shards wait, if there are any: "device", "host" or "disk"
+    resident: bool  # whether all gradients are on the device at once
+
+
+KEEPS = {
+    "memory": Keep("hold all gradients in memory", None, True),
+    "queries": Keep("hold the queries, and stream the documents", None, False),
+    "device": Keep("share the gradients among the ranks' memory", "device", True),
+    "host": Keep("keep the gradients in host memory", "host", False),
+    "disk": Keep("keep the gradients on disk", "disk", False),
+    "recompute": Keep(
+        "hold a group of gradients at a time, and compute the others again", None, False
+    ),
+}
 
 
 class Room(NamedTuple):
@@ -68,26 +97,41 @@ class Plan(NamedTuple):
     def __str__(self) -> str:
         host = f", {decimal(self.host)} of host memory" if self.host else ""
         return (
-            f"Plan: {_WORDS[self.keep]}. About {decimal(self.memory)} of memory{host}, "
+            f"Plan: {KEEPS[self.keep].description}. About {decimal(self.memory)} of memory{host}, "
             f"{decimal(self.disk)} of disk, and {self.passes:.2g} × a pass over the documents."
         )
 
 
-_WORDS = {
-    "memory": "hold all gradients in memory",
-    "queries": "hold the queries, and stream the documents",
-    "device": "share the gradients among the ranks' memory",
-    "host": "keep the gradients in host memory",
-    "disk": "keep the gradients on disk",
-    "recompute": "hold a group of gradients at a time, and compute the others again",
-}
+def make_plan(
+    load: Load, budget: Budget, host: int, disk: int, keep: str | None = None
+) -> tuple[Plan, Budget]:
+    """Return a job's plan and the budget to run it in, or raise MemoryError. It changes nothing.
+
+    Args:
+        host, disk: the bytes that one rank may use there.
+        keep: the way that the job's store has been using, if any.
+    """
+    on_cpu = budget.corpus.on_cpu
+    budget = budget.reserving(load.result, "the result").providing(load.needs)
+    # A tile has up to three copies while it is formed and put in place.
+    budget = budget.favouring_gradients().with_overhead(3 * load.tile + load.vectors)
+    room = Room(budget.group_room, host, disk)
+    plan = choose(load, room, SPEEDS["cpu" if on_cpu else "cuda"], keep)
+    resident = KEEPS[plan.keep].resident
+    if plan.keep != "recompute" and not (resident and on_cpu):
+        # A batch's gradients have a second copy while they are stored or normalised.
+        copies = 1 if plan.keep == "queries" and not on_cpu else 2
+        in_place = plan.keep == "memory" and not (load.queries or load.projected)
+        budget = budget.favouring_batches(plan.memory, 0 if in_place else copies)
+    working = budget.total - (budget.room if resident and not on_cpu else budget.group_room)
+    return plan._replace(memory=min(plan.memory + working, budget.total)), budget
 
 
 def choose(load: Load, room: Room, speeds: Speeds, keep: str | None = None) -> Plan:
     """The quickest plan that fits. `keep` is what a store has been using."""
     docs, queries, ranks = load.docs, load.queries, load.ranks
     cols, both = queries or docs, docs.nbytes + (queries.nbytes if queries else 0)
-    shelved = math.ceil(both * load.shelved / ranks)
+    sharded = math.ceil(both * load.shrinkage / ranks)
     entries = docs.size * cols.size * (1 if queries else 0.5)
     products = entries * docs.nbytes / docs.size / 2 / speeds.product_flops / ranks
     one_pass = docs.tokens * max(4 * load.weights / speeds.flops, speeds.token_seconds) / ranks
@@ -96,13 +140,13 @@ def choose(load: Load, room: Room, speeds: Speeds, keep: str | None = None) -> P
         name: str, passes: float, memory: int = 0, host: int = 0, disk: int = 0, reads: float = 0
     ) -> Plan:
         # Gradients that are held serve the estimate too.
-        passes += max(load.estimates - (name in ("memory", "device") and load.whole), 0)
+        passes += max(load.estimates - (KEEPS[name].resident and load.whole), 0)
         seconds = passes * one_pass + products + disk * (1 + reads) / speeds.disk_bytes
         return Plan(name, passes, memory, host, disk, seconds)
 
     results = math.ceil(4 * entries / ranks) * load.stored
     bands = [math.ceil(side.size / BAND_DOCS) for side in (docs, cols)]
-    on_disk = plan("disk", 1, disk=shelved + results, reads=2 / (1 / bands[0] + 1 / bands[1]))
+    on_disk = plan("disk", 1, disk=sharded + results, reads=2 / (1 / bands[0] + 1 / bands[1]))
     streaming = plan("queries", 1, cols.nbytes, disk=results)
     streams = queries is not None and queries.nbytes <= room.device
     if load.stored:
@@ -116,22 +160,10 @@ def choose(load: Load, room: Room, speeds: Speeds, keep: str | None = None) -> P
         return plan("memory", 1, docs.nbytes)
     if streams:
         return streaming
-    if shelved <= room.device:
-        return plan("device", 1, shelved)
-    if shelved <= room.host:
-        return plan("host", 1, host=shelved)
+    if sharded <= room.device:
+        return plan("device", 1, sharded)
+    if sharded <= room.host:
+        return plan("host", 1, host=sharded)
     groups = math.ceil(cols.nbytes / max(room.device, cols.nbytes / cols.size))
     again = plan("recompute", groups if queries else (groups - 1) / 2 + ranks, room.device)
     return on_disk if on_disk.disk <= room.disk and on_disk.seconds < again.seconds else again
-
-
-def free_disk(path: Path) -> int:
-    """Under `path`, which need not exist yet."""
-    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
-
-
-def is_memory(path: Path) -> bool:
-    """Whether files there take RAM, as they do in many a /tmp."""
-    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
-    deepest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return deepest is not None and deepest.fstype in ("tmpfs", "ramfs")

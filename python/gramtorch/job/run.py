@@ -1,4 +1,4 @@
-"""Puts a job together: the team, the engine, the plan, the store and the preconditioner."""
+"""Puts a job together: the ranks, the engine, the plan, the store and the preconditioner."""
 
 import logging
 import tempfile
@@ -12,135 +12,118 @@ import torch
 from torch import nn
 
 from gramtorch.data.documents import Docs, Document
-from gramtorch.files import drafts
+from gramtorch.files import drafts, space
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
 from gramtorch.job import identity, planner, streaming, tiling
 from gramtorch.job.features import Features, Tile, projected_schema
-from gramtorch.job.options import Options
-from gramtorch.job.shards import Shelf
+from gramtorch.job.options import JobSettings
+from gramtorch.job.planner import KEEPS
+from gramtorch.job.shards import Shards
 from gramtorch.job.sinks import Shape
 from gramtorch.job.store import FORMAT, Store
 from gramtorch.job.transfers import open_transfers
 from gramtorch.models import structure
-from gramtorch.passes import budget
+from gramtorch.passes import available
+from gramtorch.passes.budget import Budget
 from gramtorch.passes.engine import Engine, open_engine
 from gramtorch.passes.gradients import Gradients
-from gramtorch.preconditioners import fit, make_room, resolve
+from gramtorch.preconditioners import fit, needs_of, resolve
 from gramtorch.preconditioners.frozen import Preconditioner
-from gramtorch.ranks import open_team
+from gramtorch.ranks import open_ranks
 
 _LONG_SECONDS = 60
-_TORCH_BYTES = 80 << 20  # code and caches that a first pass brings in
 
 
 @contextmanager
 def open_job(
-    model: nn.Module, docs: Docs, queries: Docs | None, options: Options, *, whole: bool = False
+    model: nn.Module,
+    docs: Docs,
+    queries: Docs | None,
+    settings: JobSettings,
+    *,
+    whole: bool = False,
 ) -> Iterator["Job"]:
-    """A `whole` result that memory cannot hold is refused before any document is read."""
-    source = resolve(model, options.precond)
-    device = next(iter(structure.trainable(structure.unwrap(model)).values())).device
+    """Join the other ranks and prepare the model.
+
+    If the `whole` result is to be held and memory cannot hold it, no document is read.
+    """
+    source, device = resolve(model, settings.precond), structure.device_of(model)
     if whole and isinstance(docs, Sized) and isinstance(cols := queries or docs, Sized):
-        total = budget.total_bytes(options.memory, device, 1)
+        total = available.total_bytes(settings.memory, device, 1)
         if (result := 4 * len(docs) * len(cols)) > total:
             raise MemoryError(
                 f"memory: expected over {result:,} bytes for the result alone, got {total:,}. "
                 "write_gram, top_k and ridge_scores do not hold it."
             )
-    names = "reduction", "loss_fn", "memory", "truncate", "precision", "progress"
-    settings: Any = {name: getattr(options, name) for name in names}
-    with (
-        open_team(options.distributed, device, options.timeout) as team,
-        open_engine(model, docs, queries, team=team, **settings) as engine,
-        ExitStack() as stack,
-    ):
-        yield Job(engine, source, options, stack)
+    folder = None if settings.store is None else Folder(settings.store, FORMAT)
+    with open_ranks(settings.distributed, device, settings.timeout) as ranks, ExitStack() as stack:
+        stored = manifest[1] if folder and (manifest := ranks.on_first(folder.manifest)) else {}
+        opening = open_engine(model, docs, queries, settings, ranks, stored.get("factored"))
+        job = Job(stack.enter_context(opening), source, settings, folder, stored.get("keep"))
+        if folder and stored:
+            folder.compare(stored, job.key)
+        with job.resources:
+            yield job
 
 
 class Job:
-    """Made by `open_job`. Call `plan`, then `tiles` or `preconditioner`."""
+    """A job's inputs, checked. `tiles` runs it by the result of `plan`."""
 
     def __init__(
-        self, engine: Engine, source: Preconditioner | str, options: Options, stack: ExitStack
+        self,
+        engine: Engine,
+        source: Preconditioner | str,
+        settings: JobSettings,
+        folder: Folder | None,
+        kept: str | None,
     ) -> None:
-        self.engine, self._source, self._options, self._stack = engine, source, options, stack
-        keys = list(dict.fromkeys(map(options.key, engine.schema)))
+        """`folder` is the store, and `kept` is the way in which it has been keeping gradients."""
+        self.engine, self._source, self._settings = engine, source, settings
+        self._folder, self._kept, self.resources = folder, kept, ExitStack()
+        keys = list(dict.fromkeys(map(settings.part_of, engine.schema)))
         like = engine.schema.like.new_empty(0, dtype=engine.schema.dtype)
         self.shape = Shape(len(engine.docs), len(engine.queries or engine.docs), keys, like)
-        self._folder = None if options.store is None else Folder(options.store, FORMAT)
-        engine.team.agree(lambda: self._key | {"documents": identity.of_documents(engine.docs)})
-
-    def plan(self, result: int, file: Path | None = None) -> planner.Plan:
-        """Refuse a job that cannot fit, with `result` bytes in memory and its Gram in `file`."""
-        engine, folder, team = self.engine, self._folder, self.engine.team
-        manifest = team.first(folder.manifest) if folder else None
-        stored = manifest[1] if manifest else {}
-        if folder and stored:
-            folder.compare(stored, self._key)
-            engine.lay_out(stored["factored"])
-        engine.budget.reserve(result, "the result")
-        make_room(engine, self._source)
-        engine.budget.favour_gradients()
-        # A tile is formed before it is put in place, and a preconditioner has a few vectors.
-        tile = min(self.shape.nbytes, tiling.BAND_DOCS**2 * len(self.shape.keys) * 4)
-        plain = not isinstance(self._source, str) and not self._source.roots
-        vectors = 2 * (not plain) + 3 * bool(self._options.project)
-        extra = 3 * tile + vectors * 4 * sum(block.param.numel() for block in engine.schema)
-        extra += min(_TORCH_BYTES, engine.budget.total // 4)
-        extra += max(engine.budget.least - engine.budget.activations, 0)
-        engine.budget.room -= min(extra, engine.budget.room - 2 * engine.budget.largest)
-
-        device, spill = engine.schema.like.device, Path(tempfile.gettempdir()).resolve()
-        host = (
-            0
-            if device.type == "cpu"
-            else budget.default_bytes(torch.device("cpu"), team.neighbours)
+        engine.ranks.check_same(
+            lambda: self.key | {"documents": identity.of_documents(engine.docs)}
         )
-        disk = planner.free_disk(folder.path.resolve() if folder else spill)
-        disk = 0 if not folder and planner.is_memory(spill) else int(0.9 * disk) // team.neighbours
-        rooms = team.each(lambda: (host, disk))
-        room = planner.Room(engine.budget.group_room, *map(min, zip(*rooms, strict=True)))
-        speeds = planner.SPEEDS.get(device.type, planner.SPEEDS["cpu"])
-        plan = planner.choose(self._load(), room, speeds, stored.get("keep"))
-        team.first(lambda: self._check_disk(plan.disk * team.size, file))
-        working = engine.budget.total - engine.budget.group_room
-        if plan.keep in ("disk", "host", "queries"):
-            # A batch's gradients have a second copy while they are stored or normalised.
-            streams = plan.keep == "queries" and device.type != "cpu"
-            engine.budget.favour_batches(plan.memory, 1 if streams else 2)
-            working = engine.budget.total - engine.budget.group_room
-        elif plan.keep in ("memory", "device") and device.type != "cpu":
-            in_place = plan.keep == "memory" and not (engine.queries or self._options.project)
-            engine.budget.favour_batches(plan.memory, 0 if in_place else 2)
-            working = engine.budget.total - engine.budget.room
-        self._plan = plan._replace(memory=min(plan.memory + working, engine.budget.total))
-        return self._plan
 
-    def tiles(self, first: Sequence[int] = ()) -> Iterator[Tile]:
-        """Every tile of the result, once, on every rank. Rows in `first` come early if they can."""
-        engine, options, keep = self.engine, self._options, self._plan.keep
-        if engine.team.rank == 0:
-            level = logging.WARNING if self._plan.seconds > _LONG_SECONDS else logging.INFO
-            logging.getLogger("gramtorch").log(level, "%s", self._plan)
-        store, held = self._open_store(), None
-        if keep == "memory" and not options.project:
-            held = [engine.gather(engine.docs)]
-        elif keep == "device" and self._load().whole:
-            held = engine.hold_share()
-        choices: Any = {"cosine": options.cosine, "project": options.project, "seed": options.seed}
-        features = Features(engine, self.preconditioner(held), options.key, **choices)
-        if keep == "memory" and held:
+    def plan(self, result: int, file: Path | None = None) -> tuple[planner.Plan, Budget]:
+        """Plan for `result` bytes in memory and the Gram in `file`, or refuse what cannot fit."""
+        ranks, folder = self.engine.ranks, self._folder
+        spill, cpu = Path(tempfile.gettempdir()).resolve(), torch.device("cpu")
+        host = 0 if self.shape.like.is_cpu else available.default_bytes(cpu, ranks.local_size)
+        disk = space.free_disk(folder.path.resolve() if folder else spill)
+        disk = 0 if not folder and space.is_memory(spill) else int(0.9 * disk) // ranks.local_size
+        host, disk = map(min, zip(*ranks.all_gather(lambda: (host, disk)), strict=True))
+        plan, budget = planner.make_plan(
+            self._load(result), self.engine.budget, host, disk, self._kept
+        )
+        ranks.on_first(lambda: self._check_disk(plan.disk * ranks.size, file))
+        return plan, budget
+
+    def tiles(
+        self, plan: planner.Plan, budget: Budget, first: Sequence[int] = ()
+    ) -> Iterator[Tile]:
+        """Yield every tile of the result once, on every rank, with the rows in `first` early."""
+        engine, settings, keep = self.engine.within(budget), self._settings, KEEPS[plan.keep]
+        if engine.ranks.rank == 0:
+            level = logging.WARNING if plan.seconds > _LONG_SECONDS else logging.INFO
+            logging.getLogger("gramtorch").log(level, "%s", plan)
+        store, held = self._open_store(plan), None
+        if keep.resident and not settings.project:
+            if not keep.shards:
+                held = [engine.gather(engine.docs)]
+            elif not settings.storage:
+                held = engine.hold_share()
+        features = Features(engine, fit(engine, self._source, held, self._folder), settings)
+        if keep.shards:
+            shards = self._shards(keep.shards, features, store, held or [])
+            yield from tiling.tiled(features, shards, store)
+        elif held:
             yield from streaming.in_memory(features, held.pop(), engine.queries)
-        elif keep in ("memory", "queries", "recompute"):
-            yield from self._streamed(features, store, set(first))
         else:
-            yield from tiling.tiled(features, self._shelf(features, store, held or []), store)
-
-    def preconditioner(self, held: list[Gradients] | None = None) -> Preconditioner:
-        if not isinstance(self._source, str):
-            return self._source
-        return fit(self.engine, self._source, held, self._folder)
+            yield from self._streamed(features, store, set(first))
 
     def _streamed(self, features: Features, store: Store | None, first: set[int]) -> Iterator[Tile]:
         done = set[int]()
@@ -154,77 +137,86 @@ class Job:
             features, runs if first else [left], self.engine.queries, *keep
         )
 
-    def _shelf(self, features: Features, store: Store | None, held: list[Gradients]) -> Shelf:
+    def _shards(
+        self, place: str, features: Features, store: Store | None, held: list[Gradients]
+    ) -> Shards:
         home: Folder | torch.device = self.shape.like.device
-        if self._plan.keep == "host":
+        if place == "host":
             home = torch.device("cpu")
         elif store:
             home = store.folder
-        elif self._plan.keep == "disk":
+        elif place == "disk":
             parent = Path(tempfile.gettempdir())
-            drafts.sweep(parent, "gramkernels-")
-            home = Folder(self._stack.enter_context(drafts.scratch(parent, "gramkernels-")), FORMAT)
-        dtype = torch.bfloat16 if self._options.storage else features.schema.dtype
+            drafts.remove_stale(parent, "gramkernels-")
+            home = Folder(
+                self.resources.enter_context(drafts.scratch(parent, "gramkernels-")), FORMAT
+            )
+        dtype = torch.bfloat16 if self._settings.storage else features.schema.dtype
         id_of = store.ids.__getitem__ if store else lambda doc: f"{doc.source} {doc.index}"
-        transfers = self._stack.enter_context(open_transfers(self.shape.like.device))
-        shelf = Shelf(features.schema, dtype, home, id_of, transfers)
+        transfers = self.resources.enter_context(open_transfers(self.shape.like.device))
+        shards = Shards(features.schema, dtype, home, id_of, transfers)
         for shard, docs in (store.shards() if store else {}).items():
-            shelf.adopt(shard, docs)
+            shards.adopt(shard, docs)
         while held:
-            shelf.put(features.prepare(held.pop()), reused=False)
-        return shelf
+            shards.put(features.prepare(held.pop()), reused=False)
+        return shards
 
-    def _open_store(self) -> Store | None:
+    def _open_store(self, plan: planner.Plan) -> Store | None:
         engine, folder = self.engine, self._folder
         if folder is None:
             return None
         factored = [block.name for block in engine.schema if block.columns is None]
 
-        def admit() -> None:
-            self._stack.enter_context(folder.writing())
-            identity.admit(
+        def claim() -> None:
+            self.resources.enter_context(folder.writing())
+            identity.claim_or_verify(
                 folder,
                 engine,
-                self._key | identity.of_code(engine),
+                self.key | identity.of_code(engine),
                 factored=factored,
-                keep=self._plan.keep,
+                keep=plan.keep,
             )
 
-        engine.team.first(admit)
-        if not all(engine.team.each(lambda: folder.manifest() is not None)):
+        engine.ranks.on_first(claim)
+        if not all(engine.ranks.all_gather(lambda: folder.manifest() is not None)):
             raise ValueError(f"store: expected a folder that all ranks share, got {folder.path}")
         return Store(folder, engine)
 
     @cached_property
-    def _key(self) -> dict[str, Any]:
+    def key(self) -> dict[str, Any]:
         """What the results depend on, but for the list of documents, which may grow."""
-        engine, source, options = self.engine, self._source, self._options
+        engine, source, settings = self.engine, self._source, self._settings
         key = identity.settings(engine) | {"queries": identity.of_documents(engine.queries or [])}
         if isinstance(source, str):
             key["precond"] = source
             key["the preconditioner's documents"] = identity.of_documents(engine.docs)
         else:
             key["precond"] = digest(source.tensors()) if source.roots else "identity"
-        key |= {name: getattr(options, name) for name in ("by", "cosine", "storage", "project")}
-        return key | {"seed": options.seed if options.project else 0}
+        key |= {name: getattr(settings, name) for name in ("by", "cosine", "storage", "project")}
+        return key | {"seed": settings.seed if settings.project else 0}
 
-    def _load(self) -> planner.Load:
-        engine, source = self.engine, self._source
-        schema = projected_schema(engine.schema, self._options.project)
+    def _load(self, result: int) -> planner.Load:
+        engine, source, settings = self.engine, self._source, self._settings
+        schema = projected_schema(engine.schema, settings.project)
 
         def side(docs: Sequence[Document]) -> planner.Side:
             tokens = sum(doc.length for doc in docs)
             return planner.Side(len(docs), tokens, sum(map(schema.nbytes, docs)))
 
+        vectors = 2 * (isinstance(source, str) or bool(source.roots)) + 3 * bool(settings.project)
         return planner.Load(
             side(engine.docs),
             side(engine.queries) if engine.queries else None,
-            sum(param.numel() for param in engine.model.parameters()),
-            isinstance(source, str) + (source == "ekfac"),
-            engine.team.size,
-            2 / schema.dtype.itemsize if self._options.storage else 1.0,
-            self._folder is not None,
-            not (self._options.storage or self._options.project),
+            weights=sum(param.numel() for param in engine.model.parameters()),
+            estimates=isinstance(source, str) + (source == "ekfac"),
+            ranks=engine.ranks.size,
+            shrinkage=2 / schema.dtype.itemsize if settings.storage else 1.0,
+            stored=self._folder is not None,
+            projected=bool(settings.project),
+            result=result,
+            tile=min(self.shape.nbytes, tiling.BAND_DOCS**2 * len(self.shape.keys) * 4),
+            vectors=vectors * 4 * sum(block.param.numel() for block in engine.schema),
+            needs=needs_of(engine, source),
         )
 
     def _check_disk(self, store: int, file: Path | None) -> None:
@@ -233,7 +225,7 @@ class Job:
             path = self._folder.path.resolve()
             needs.append((path, store - sum(f.stat().st_size for f in path.glob("*.safetensors"))))
         for path, nbytes in needs:
-            if nbytes > (free := planner.free_disk(path)):
+            if nbytes > (free := space.free_disk(path)):
                 raise OSError(
                     f"expected {nbytes:,} bytes of free disk space in {path}, got {free:,}"
                 )

@@ -18,7 +18,7 @@ from gramtorch.passes.gradients import Gradients, Part, Schema
 PREFIX = "features-"
 
 
-class Shelf:
+class Shards:
     """One rank's shards. Each has `dense`, and each factored block's two sides and bounds."""
 
     def __init__(

@@ -36,17 +36,17 @@ class Store:
 
     def shards(self) -> dict[str, list[Document]]:
         """This rank's share of the stored features, each checked against its checksum."""
-        team, found = self._engine.team, {}
-        names = team.first(lambda: self.folder.names(shards.PREFIX))
+        ranks, found = self._engine.ranks, {}
+        names = ranks.on_first(lambda: self.folder.names(shards.PREFIX))
 
         def read(name: str) -> None:
             found[name] = self.documents(self.folder.get(name)[1]["documents"])
 
-        team.for_each(names[team.rank :: team.size], read)
+        ranks.for_each(names[ranks.rank :: ranks.size], read)
         return found
 
     def tiles(self) -> Iterator[Tile]:
-        for name in self._engine.team.first(lambda: self.folder.names(_TILE)):
+        for name in self._engine.ranks.on_first(lambda: self.folder.names(_TILE)):
             tensors, facts = self.folder.get(name)
             rows, cols = ([doc.index for doc in self.documents(facts[k])] for k in ("rows", "cols"))
             parts = {key.removeprefix("gram/"): part.clone() for key, part in tensors.items()}

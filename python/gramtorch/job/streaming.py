@@ -32,14 +32,14 @@ def streamed(
 
     Every rank holds the group, and streams its own share. It calls `keep` with its own tiles.
     """
-    team, done = features.engine.team, 0
+    ranks, done = features.engine.ranks, 0
 
     def tiles(group: Sequence[Document], runs: Iterable[Sequence[Document]]) -> Iterator[Tile]:
         held = features.gather(group)
-        if cols is None and team.rank == 0:
+        if cols is None and ranks.rank == 0:
             yield from _square(features, held)
         for run in runs:
-            for batch in features.stream(team.share(run, lambda doc: doc.length)):
+            for batch in features.stream(ranks.partition(run, lambda doc: doc.length)):
                 for tile in _strips(features, batch, held, cols is None):
                     keep(tile)
                     yield tile
@@ -48,7 +48,7 @@ def streamed(
     for group in runs_within(cols or rows[0], room, features.schema.nbytes) if any(rows) else ():
         done += len(group)
         work = tiles(group, rows if cols else [rows[0][done:]])
-        yield from team.collect(work if team.size == 1 else map(Tile.on_cpu, work))
+        yield from ranks.gather_stream(work if ranks.size == 1 else map(Tile.on_cpu, work))
 
 
 def _square(features: Features, held: Gradients) -> Iterator[Tile]:

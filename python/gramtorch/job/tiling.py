@@ -1,4 +1,4 @@
-"""Features are shelved once, then multiplied a band of documents by a band, a panel at a time.
+"""Features are sharded once, then multiplied a band of documents by a band, a panel at a time.
 
 A panel is a few columns of a whole band, so a band may be far larger than memory. Across ranks,
 each panel goes to one rank, which multiplies it for all the band's documents.
@@ -14,7 +14,7 @@ from torch import Tensor
 from gramkernels.memory import float64_device, release, to_float64
 from gramtorch.data.documents import Document
 from gramtorch.job.features import Features, Tile
-from gramtorch.job.shards import Shelf
+from gramtorch.job.shards import Shards
 from gramtorch.job.store import Store
 from gramtorch.passes.budget import runs_within
 from gramtorch.passes.gradients import Factors, Part
@@ -23,12 +23,11 @@ Band = Sequence[Document]
 
 #: At this size a product does 500 operations for each byte that it reads.
 BAND_DOCS = 1024
-_PANEL_BYTES, _GPU_PANEL_BYTES = 64 << 20, 4 << 30
 
 
-def tiled(features: Features, shelf: Shelf, store: Store | None) -> Iterator[Tile]:
-    """The store's tiles, then the others. Features that are on the shelf already are used."""
-    engine, team, square = features.engine, features.engine.team, features.engine.queries is None
+def tiled(features: Features, shards: Shards, store: Store | None) -> Iterator[Tile]:
+    """The store's tiles, then the others. Features that are on the shards already are used."""
+    engine, ranks, square = features.engine, features.engine.ranks, features.engine.queries is None
     finished = list[tuple[set[int], set[int]]]()
     for tile in store.tiles() if store else ():
         pair = set(tile.rows), set(tile.cols)
@@ -45,20 +44,20 @@ def tiled(features: Features, shelf: Shelf, store: Store | None) -> Iterator[Til
         todo += [(band, own) for own in _runs(features, others)]
         todo += [(band, band)] * (square and band[0].index not in done)
 
-    shelved = set().union(*team.each(lambda: set(map(shelf.id_of, shelf.places))))
+    sharded = set().union(*ranks.all_gather(lambda: set(map(shards.id_of, shards.places))))
     wanted = {
-        doc for pair in todo for band in pair for doc in band if shelf.id_of(doc) not in shelved
+        doc for pair in todo for band in pair for doc in band if shards.id_of(doc) not in sharded
     }
     missing = ([doc for doc in band if doc in wanted] for band in (rows if square else rows + cols))
-    shares = (team.share(docs, lambda doc: doc.length) for docs in missing)
-    team.for_each((batch for docs in shares for batch in features.stream(docs)), shelf.put)
-    team.each(shelf.wait)
+    shares = (ranks.partition(docs, lambda doc: doc.length) for docs in missing)
+    ranks.for_each((batch for docs in shares for batch in features.stream(docs)), shards.put)
+    ranks.all_gather(shards.wait)
     release()
     for left, right in todo:
         other = None if left is right else right
-        tile = _multiply(features, shelf, left, other, square and other is not None)
+        tile = _multiply(features, shards, left, other, square and other is not None)
         if store:
-            team.first(partial(store.add, tile))
+            ranks.on_first(partial(store.add, tile))
         yield tile
 
 
@@ -79,54 +78,48 @@ def _runs(features: Features, docs: list[Document]) -> Iterator[Band]:
     """A factored block is read whole, so a band has no more tokens than the widest one allows."""
     widths = [sum(block.shape) for block in features.schema if block.columns is None]
     token = max(widths, default=0) * features.schema.dtype.itemsize
-    room = features.engine.budget.room // 6
+    room = features.engine.budget.band_bytes
     return runs_within(docs, room, lambda doc: doc.length * token, BAND_DOCS)
 
 
 def _multiply(
-    features: Features, shelf: Shelf, rows: Band, cols: Band | None, mirrored: bool
+    features: Features, shards: Shards, rows: Band, cols: Band | None, mirrored: bool
 ) -> Tile:
     """The tile of two bands, or of one with itself. Every rank gets it."""
-    team, schema = features.engine.team, features.schema
+    ranks, schema = features.engine.ranks, features.schema
     sides = [rows] if cols is None else [rows, cols]
-    own = [shelf.own(side) for side in sides]
+    own = [shards.own(side) for side in sides]
     orders = []
     for side, docs in zip(sides, own, strict=True):
         known = {doc.index: doc for doc in side}
-        indices: list[list[int]] = team.each(partial(list, [doc.index for doc in docs]))
+        indices: list[list[int]] = ranks.all_gather(partial(list, [doc.index for doc in docs]))
         orders.append([known[i] for part in indices for i in part])
 
-    # Two bands' panels are live, and across ranks also a turn's pieces on their way.
-    budget, share = features.engine.budget, 2 if team.size == 1 else 6
-    panel = min(_PANEL_BYTES, budget.room // share)
-    if not schema.like.is_cpu:  # The passes are over, and the next turn's panels are on their way.
-        panel = min(
-            _GPU_PANEL_BYTES, (budget.room + budget.activations - shelf.on_device) // (share + 3)
-        )
+    panel = features.engine.budget.panel_bytes(ranks.size, shards.on_device)
     width = panel // (max(map(len, sides)) * schema.dtype.itemsize)
-    width = min(width, -(-schema.width // team.size) + 15)
+    width = min(width, -(-schema.width // ranks.size) + 15)
     parts: list[Any] = features.products.parts(max(width // 16 * 16, 16))
-    parts += [None] * (-len(parts) % team.size)
-    device, buffers = schema.like.device, 1 + shelf.transfers.overlaps
-    turns = [parts[start : start + team.size] for start in range(0, len(parts), team.size)]
+    parts += [None] * (-len(parts) % ranks.size)
+    device, buffers = schema.like.device, 1 + shards.transfers.overlaps
+    turns = [parts[start : start + ranks.size] for start in range(0, len(parts), ranks.size)]
 
     def read(i: int) -> list[list[tuple[Tensor, Tensor]]]:
         return [
-            [shelf.read(docs, part, (i % buffers, side, j)) for j, part in enumerate(turns[i])]
+            [shards.read(docs, part, (i % buffers, side, j)) for j, part in enumerate(turns[i])]
             for side, docs in enumerate(own)
         ]
 
     sums: dict[str, Tensor] = {}
-    reads = shelf.transfers.ahead(partial(read, i) for i in range(len(turns)))
+    reads = shards.transfers.ahead(partial(read, i) for i in range(len(turns)))
     for turn, sides_pieces in zip(turns, reads, strict=True):
-        panels = [[team.deal(kind) for kind in zip(*p, strict=True)] for p in sides_pieces]
-        if part := turn[team.rank]:
+        panels = [[ranks.all_to_all(kind) for kind in zip(*p, strict=True)] for p in sides_pieces]
+        if part := turn[ranks.rank]:
             term = features.products.of(part, *(_held(part, *p) for p in panels))
             total = sums.get(part.key)
             sums[part.key] = (
                 to_float64(term) if total is None else total.add_(term.to(total.device))
             )
-    team.add_up(sums, float64_device(device))
+    ranks.all_reduce(sums, float64_device(device))
     tile = {name: total.to(schema.dtype).to(device) for name, total in sums.items()}
     return Tile.checked(orders[0], orders[-1], tile, mirrored)
 

@@ -1,7 +1,7 @@
 """A document's score against a query, split over its tokens."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -9,26 +9,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gramtorch.data.batches import Batch, group
 from gramtorch.data.documents import IGNORED, Docs, Document
+from gramtorch.job.options import JobSettings, TokenOptions
 from gramtorch.models import structure
 from gramtorch.models.patching import replaced
-from gramtorch.passes.engine import Engine, Progress, open_engine
+from gramtorch.passes.budget import Needs
+from gramtorch.passes.engine import Engine, open_engine
 from gramtorch.passes.footprint import Footprint
 from gramtorch.passes.gradients import formed
 from gramtorch.passes.losses import Loss
-from gramtorch.preconditioners import Precond, fit, make_room, resolve
+from gramtorch.preconditioners import fit, needs_of, resolve
 
 
 def token_scores(
-    model: nn.Module,
-    docs: Docs,
-    query: Any,
-    *,
-    precond: Precond = "identity",
-    reduction: str = "mean",
-    memory: int | str | None = None,
-    truncate: bool = False,
-    precision: str | None = None,
-    progress: Progress | None = None,
+    model: nn.Module, docs: Docs, query: Mapping[str, Any], **options: Unpack[TokenOptions]
 ) -> list[Tensor]:
     """For each document, ⟨∇ l_t, P g_query⟩ for the share l_t of its loss from predicting token t.
 
@@ -36,16 +29,13 @@ def token_scores(
     `gram(model, docs, [query])`. There is one for each token that is not padding. It is zero for
     the first token and for unlabelled ones.
     """
-    source = resolve(model, precond)
-    options: Any = {"reduction": reduction, "truncate": truncate, "progress": progress}
-    options["precision"] = precision
-    with open_engine(model, docs, [query], loss_fn=None, memory=memory, **options) as engine:
-        engine.budget.refit(_twice_differentiated(engine))
-        make_room(engine, source)
-        engine.budget.set_aside(
-            4 * sum(b.param.nbytes for b in engine.schema), "the query's gradient"
-        )
-        roots = (fit(engine, source) if isinstance(source, str) else source).bind(engine.schema)
+    settings = JobSettings.of("token_scores", TokenOptions, options)
+    source, progress = resolve(model, settings.precond), settings.progress
+    with open_engine(model, docs, [query], settings) as engine:
+        budget = engine.budget.refitted(_twice_differentiated(engine))
+        query_needs = Needs("the query's gradient", 4 * sum(b.param.nbytes for b in engine.schema))
+        engine = engine.within(budget.providing(needs_of(engine, source)).providing(query_needs))
+        roots = fit(engine, source).bind(engine.schema)
         gradient = engine.gather(engine.queries or [])
         direction = {
             block.param: roots.precondition(block, formed(gradient.held(block)))

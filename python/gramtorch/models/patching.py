@@ -1,5 +1,6 @@
 """Temporary changes to a user's model. Each is undone on the way out, also after an error."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -113,7 +114,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 @contextmanager
-def borrowed(model: nn.Module, params: Iterable[Tensor]) -> Iterator[None]:
+def in_gradient_mode(model: nn.Module, params: Iterable[Tensor]) -> Iterator[None]:
     """The model in eval mode with no `.grad`, and autograd on whatever the caller has set."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -126,6 +127,10 @@ def borrowed(model: nn.Module, params: Iterable[Tensor]) -> Iterator[None]:
             vars(m.config) for m in model.modules() if hasattr(vars(m).get("config"), "use_cache")
         ]
         stack.enter_context(replaced((config, "use_cache", False) for config in configs))
+        # oneDNN and torch keep 0.6 MB for each of the last 1,024 matmul shapes, and every batch has
+        # its own number of tokens. They read these limits on their first use in a process.
+        limits = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"} - os.environ.keys()
+        stack.enter_context(replaced((os.environ, name, "64") for name in limits))
         # cuDNN's attention plans anew for each shape, which takes up to a second on every batch.
         cuda = torch.backends.cuda
         stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())

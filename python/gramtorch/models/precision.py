@@ -15,13 +15,13 @@ _aten = torch.ops.aten
 _LOOKUPS = _aten.embedding.default, _aten.index.Tensor, _aten.index_select.default
 
 
-class Widened(Tensor):
+class Upcast(Tensor):
     """A frozen 16-bit weight that passes for float32. Each op converts it, and keeps no copy."""
 
     stored: Tensor
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, stored: Tensor) -> "Widened":
+    def __new__(cls, stored: Tensor) -> "Upcast":
         self = Tensor._make_wrapper_subclass(
             cls,
             stored.shape,
@@ -36,24 +36,22 @@ class Widened(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if args and isinstance(args[0], Widened):
+        if args and isinstance(args[0], Upcast):
             if op._schema.is_mutable:
                 raise RuntimeError(
                     f"precision: the model changes a frozen weight in place, in {op}"
                 )
             if op.is_view and op is not _aten.view.dtype:
-                return pytree.tree_map_only(
-                    Tensor, Widened, op(args[0].stored, *args[1:], **kwargs)
-                )
+                return pytree.tree_map_only(Tensor, Upcast, op(args[0].stored, *args[1:], **kwargs))
             if op in _LOOKUPS:
                 return op(args[0].stored, *args[1:], **kwargs).float()
-        args, kwargs = pytree.tree_map_only(Widened, lambda w: w.stored.float(), (args, kwargs))
+        args, kwargs = pytree.tree_map_only(Upcast, lambda w: w.stored.float(), (args, kwargs))
         return op(*args, **kwargs)
 
 
 def stored(tensor: Tensor) -> Tensor:
     """The tensor as it lies in memory."""
-    return tensor.stored if isinstance(tensor, Widened) else tensor
+    return tensor.stored if isinstance(tensor, Upcast) else tensor
 
 
 @contextmanager
@@ -62,12 +60,10 @@ def at_precision(model: nn.Module, precision: str | None) -> Iterator[None]:
 
     Frozen matrices stay in 16 bits. Trainable parameters, vectors and buffers get float32 copies.
     """
-    if precision not in (None, "float32"):
-        raise ValueError(f"precision: expected 'float32' or None, got {precision!r}")
     with ExitStack() as stack:
         if precision:
             with torch.inference_mode(False):
-                stack.enter_context(replaced(_widenings(model)))
+                stack.enter_context(replaced(_upcasts(model)))
             for device in {param.device.type for param in model.parameters()}:
                 stack.enter_context(torch.autocast(device, enabled=False))
             matmul, convolution = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
@@ -77,7 +73,7 @@ def at_precision(model: nn.Module, precision: str | None) -> Iterator[None]:
         yield
 
 
-def _widenings(model: nn.Module) -> list[tuple[Any, str, Any]]:
+def _upcasts(model: nn.Module) -> list[tuple[Any, str, Any]]:
     for name, param in model.named_parameters():
         if type(param) is not nn.Parameter or not param.is_floating_point() or param.itemsize < 2:
             raise ValueError(
@@ -91,7 +87,7 @@ def _widenings(model: nn.Module) -> list[tuple[Any, str, Any]]:
             for name, tensor in slots.items():
                 if tensor is not None and tensor.dtype in (torch.bfloat16, torch.float16):
                     if tensor not in copies:
-                        copies[tensor] = _widened(tensor)
+                        copies[tensor] = _upcast(tensor)
                     changes.append((slots, name, copies[tensor]))
     config = structure.text_config(model)
     if config is not None and "flash" in config._attn_implementation:  # It has no float32.
@@ -99,9 +95,9 @@ def _widenings(model: nn.Module) -> list[tuple[Any, str, Any]]:
     return changes
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _upcast(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, nn.Parameter):
         return tensor.float()
     if tensor.requires_grad or tensor.ndim < 2:
         return nn.Parameter(tensor.detach().float(), tensor.requires_grad)
-    return Widened(tensor.detach())
+    return Upcast(tensor.detach())

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from gramkernels.layers import gates, rotary
+from gramkernels import use_backend
+from gramkernels.layers import ACTIVATIONS, rotate
 
 
 class Norm(NamedTuple):
@@ -47,7 +48,7 @@ def gate_of(module: Any) -> tuple[str, bool] | None:
         return None
     points = torch.linspace(-5, 5, 41, dtype=torch.float64, device="cpu") ** 3
     found = function(points.clone())
-    for name, known in gates.ACTIVATIONS.items():
+    for name, known in ACTIVATIONS.items():
         if torch.allclose(found, known(points), rtol=1e-8, atol=1e-8):
             return name, joined
     return None
@@ -65,11 +66,9 @@ def rotary_of(kind: type[nn.Module]) -> Callable[..., Any] | None:
     cos, sin = cos[:, 0], sin[:, 0]
     try:
         found = function(q.transpose(0, 1)[None], k.transpose(0, 1)[None], cos[None], sin[None])
-        pairs = zip(found, (q, k), strict=True)
-        same = all(
-            torch.allclose(own[0].transpose(0, 1), rotary.reference(x, cos, sin), atol=1e-5)
-            for own, x in pairs
-        )
+        with use_backend("reference"):
+            pairs = [(own, rotate(x, cos, sin)) for own, x in zip(found, (q, k), strict=True)]
+        same = all(torch.allclose(own[0].transpose(0, 1), ours, atol=1e-5) for own, ours in pairs)
     except (TypeError, ValueError, RuntimeError, IndexError):  # It has another signature.
         return None
     return function if same else None

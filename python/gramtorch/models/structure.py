@@ -1,20 +1,11 @@
 """Facts about a model: its wrappers, its trainable parameters, its layers and its limits."""
 
 import functools
-import math
 import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
-
-
-class LoraPair(NamedTuple):
-    """One adapter of one layer. It adds scale · b @ a, each flattened after its first dimension."""
-
-    a: Tensor
-    b: Tensor
-    scale: float
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -36,6 +27,11 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
             "Load a PEFT adapter with is_trainable=True."
         )
     return found
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Return the device of the first trainable parameter, on which gradients are gathered."""
+    return next(iter(trainable(unwrap(model)).values())).device
 
 
 def loaded_class(module: str, name: str) -> Any:
@@ -67,27 +63,14 @@ def embedding_weights(model: nn.Module) -> set[Tensor]:
     return {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
 
 
-def lora_pairs(model: nn.Module) -> Iterator[LoraPair]:
-    """The PEFT adapters that are one product of two trainable factors."""
-    return (pair for _, pair in lora_layers(model))
-
-
-def lora_layers(model: nn.Module) -> Iterator[tuple[Any, LoraPair]]:
-    """Each of `lora_pairs` with the PEFT layer that holds it."""
-    layer: Any
-    for layer in model.modules():
-        if not isinstance(layer, loaded_class("peft.tuners.lora.layer", "LoraLayer")):
-            continue
-        for name, scale in layer.scaling.items():
-            if name in layer.lora_embedding_A:
-                a, b = layer.lora_embedding_A[name], layer.lora_embedding_B[name]
-            else:
-                a, b = (getattr(f[name], "weight", None) for f in (layer.lora_A, layer.lora_B))
-            if a is None or b is None or not (a.requires_grad and b.requires_grad):
-                continue
-            # Stacked experts and grouped convolutions hold several products in one pair.
-            if len(a) == math.prod(b.shape[1:]) == layer.r[name]:
-                yield layer, LoraPair(a, b, float(scale))
+def muon_weights(model: nn.Module) -> list[Tensor]:
+    """Return the trainable tensors that Muon takes: convolution kernels, and other matrices
+    than embeddings. Adam takes the rest.
+    """
+    convolutions = nn.Conv1d | nn.Conv2d | nn.Conv3d
+    kernels = {m.weight for m in model.modules() if isinstance(m, convolutions)}
+    embeddings, params = embedding_weights(model), trainable(model).values()
+    return [p for p in params if p in kernels or (p.ndim == 2 and p not in embeddings)]
 
 
 def check_unsharded(model: nn.Module) -> None:
@@ -101,16 +84,10 @@ def check_unsharded(model: nn.Module) -> None:
         )
 
 
-def depends_on_batch(model: nn.Module) -> bool:
-    """Whether a document's loss would change with its batch, in ways that a probe may not show.
-
-    bitsandbytes' 8-bit layers choose their outlier columns from all the rows that they get, and an
-    activated LoRA looks for its invocation once in each row.
-    """
+def has_8bit_layers(model: nn.Module) -> bool:
+    """Return whether it has bitsandbytes' 8-bit layers, which pick outliers from all their rows."""
     kind = loaded_class("bitsandbytes.nn", "Linear8bitLt")
-    configs = getattr(model, "peft_config", {}).values()
-    activated = any(getattr(config, "alora_invocation_tokens", None) for config in configs)
-    return activated or any(isinstance(module, kind) for module in model.modules())
+    return any(isinstance(module, kind) for module in model.modules())
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:

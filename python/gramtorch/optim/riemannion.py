@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from gramkernels.riemannion.algebra import normal_form
-from gramkernels.riemannion.step import Layer, NonFiniteError, riemannion_step
-from gramtorch.models import structure
-from gramtorch.models.structure import LoraPair
-from gramtorch.optim.working import is_sharded, master_of, put_back, whole, wide_dtype
+from gramkernels import Layer, NonFiniteError, normal_form, riemannion_step
+from gramtorch.models import peft
+from gramtorch.models.peft import LoraPair
+from gramtorch.optim.working import is_sharded, master_of, put_back, state_dtype, whole
 
 FORMAT_VERSION = 1
 Group = dict[str, Any]
@@ -70,7 +69,7 @@ class Riemannion(torch.optim.Optimizer):
         with torch.no_grad():
             for a, b, _ in pairs:
                 for factor, new in zip((a, b), normal_form(whole(a), whole(b)) or (), strict=False):
-                    put_back(factor, new.to(wide_dtype(factor)))
+                    put_back(factor, new.to(state_dtype(factor)))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -190,7 +189,7 @@ def _sort_out(items: Any) -> tuple[list[LoraPair], list[Tensor]]:
     tensors: list[Tensor] = []
     for item in [items] if isinstance(items, nn.Module | Tensor) else items:
         if isinstance(item, nn.Module):
-            pairs += structure.lora_pairs(item)
+            pairs += peft.lora_pairs(item)
             tensors += (param for param in item.parameters() if param.requires_grad)
         elif isinstance(item, Tensor):
             tensors.append(item)
@@ -230,7 +229,7 @@ def _check_finite(params: list[Any]) -> None:
     if not params:
         return
     grads = [param.grad.to_dense() if param.grad.is_sparse else param.grad for param in params]
-    sums: list[Any] = [grad.sum(dtype=wide_dtype(grad)) for grad in grads]
+    sums: list[Any] = [grad.sum(dtype=state_dtype(grad)) for grad in grads]
     sums = [(s.full_tensor() if is_sharded(s) else s).to(grads[0].device) for s in sums]
     for param, finite in zip(params, torch.stack(sums).isfinite().tolist(), strict=True):
         if not finite:
@@ -250,4 +249,4 @@ def _loaded(key: str, value: Tensor, param: Tensor) -> Tensor:
         raise ValueError(
             f"state_dict: expected {key} of shape {tuple(param.shape)}, got {tuple(value.shape)}"
         )
-    return value.to(param.device, wide_dtype(param), copy=True)
+    return value.to(param.device, state_dtype(param), copy=True)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gramtorch.models import structure
-from gramtorch.models.patching import borrowed, replaced
-from gramtorch.models.structure import LoraPair
+from gramtorch.models import peft, structure
+from gramtorch.models.patching import in_gradient_mode, replaced
+from gramtorch.models.peft import LoraPair
 
 _OVERSAMPLING = 16
 
@@ -25,22 +25,7 @@ class Start:
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Save the adapter at twice its rank, for plain PEFT to load on the untouched base."""
-        model, adapter = self.model, self.model.active_adapter
-        config = model.peft_config[adapter]
-        gain = math.sqrt(2) if config.use_rslora else 2  # PEFT's scaling falls by this much.
-        state = model.state_dict()
-        for name, param in model.named_parameters():
-            first = self.factors.get(param, torch.zeros_like(param))
-            if f"_A.{adapter}." in f"{name}.":
-                state[name] = torch.cat([state[name], first.to(param)])
-            elif f"_B.{adapter}." in f"{name}.":
-                wide = param.ndim > 1  # not a bias
-                state[name] = gain * (
-                    torch.cat([state[name], -first.to(param)], 1) if wide else state[name]
-                )
-        ranks = {pattern: 2 * rank for pattern, rank in config.rank_pattern.items()}
-        with replaced([(vars(config), "r", 2 * config.r), (vars(config), "rank_pattern", ranks)]):
-            model.save_pretrained(folder, state_dict=state, selected_adapters=[adapter])
+        peft.save_difference(self.model, self.factors, folder)
 
 
 def locally_optimal_init(model: nn.Module, loss: Callable[[], Tensor]) -> Start:
@@ -84,7 +69,7 @@ def locally_optimal_init(model: nn.Module, loss: Callable[[], Tensor]) -> Start:
             factors[a], factors[b] = new_a.reshape(a.shape), new_b.reshape(b.shape)
             a.copy_(factors[a])
             b.copy_(factors[b])
-            base, product = layer.get_base_layer(), scale * new_b @ new_a
+            base, product = peft.base_layer(layer), scale * new_b @ new_a
             base.weight -= product.T if structure.is_conv1d(base) else product.view_as(base.weight)
     return Start(model, factors)
 
@@ -93,9 +78,9 @@ def _layers(model: nn.Module) -> dict[LoraPair, Any]:
     """The pairs to initialise, each with its PEFT layer."""
     uses = [param for _, param in model.named_parameters(remove_duplicate=False)]
     found = {}
-    for layer, pair in structure.lora_layers(model):
-        base, (a, b, _) = layer.get_base_layer(), pair
-        if layer.lora_variant:
+    for layer, pair in peft.lora_layers(model):
+        base, (a, b, _) = peft.base_layer(layer), pair
+        if peft.is_variant(layer):
             raise ValueError("model: expected plain LoRA, got a variant such as DoRA")
         tied = sum(use is base.weight for use in uses) > 1
         if isinstance(base, nn.Embedding) or tied or min(len(b), a[0].numel()) < 2 * len(a):
@@ -134,6 +119,6 @@ def _products(
             for old, new in (a, new_a), (b, new_b):
                 if module._parameters.get("weight") is old:
                     changes.append((module._parameters, "weight", new))
-    with borrowed(model, ()), replaced(changes):
+    with in_gradient_mode(model, ()), replaced(changes):
         grads = torch.autograd.grad(loss(), zeros, materialize_grads=True)
     return [grad.flatten(1).T if transposed else grad.flatten(1) for grad in grads]

@@ -8,7 +8,7 @@ from torch import Tensor
 from gramtorch.models.structure import loaded_class
 
 
-def wide_dtype(param: Tensor) -> torch.dtype:
+def state_dtype(param: Tensor) -> torch.dtype:
     return torch.float64 if param.dtype == torch.float64 else torch.float32
 
 

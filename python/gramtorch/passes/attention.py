@@ -17,11 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from gramkernels import backend_for
-from gramkernels.layers.attention import Packing, causal_attention, has_kernel
-from gramkernels.layers.matmul import compute_dtype
+from gramkernels.layers import Packing, causal_attention, compute_dtype, has_attention_kernel
 from gramkernels.memory import to_device
 from gramtorch.data.batches import Batch
-from gramtorch.models import stock
+from gramtorch.models import peft, stock
 from gramtorch.models.patching import replaced
 from gramtorch.models.structure import text_config, transformer_of
 
@@ -38,15 +37,15 @@ def can_pack(model: nn.Module) -> bool:
         and transformer.is_backend_compatible()
         and set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
         and not any(getattr(config, name, None) for name in _ROW_DEPENDENT)
-        and not getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+        and not peft.learns_prompts(model)
     )
 
 
 class _Rows:
-    """A packed batch. If `lean`, its causal masks are described to the kernel, and not built."""
+    """A packed batch. If `fused`, its causal masks are described to the kernel, and not built."""
 
-    def __init__(self, batch: Batch, implementation: str, lean: bool) -> None:
-        self.batch, self.implementation, self.lean = batch, implementation, lean
+    def __init__(self, batch: Batch, implementation: str, fused: bool) -> None:
+        self.batch, self.implementation, self.fused = batch, implementation, fused
         self.count, self.longest = len(batch), max(batch.lengths)
         self.packing = Packing(batch.cu_seqlens, batch.tokens)
         self._even = self.count * self.longest == batch.tokens
@@ -80,7 +79,7 @@ _rows: ContextVar[_Rows] = ContextVar("gramkernels_rows")
 
 @contextmanager
 def packed(
-    model: nn.Module, batch: Batch, device: torch.device, *, lean: bool
+    model: nn.Module, batch: Batch, device: torch.device, *, fused: bool
 ) -> Iterator[dict[str, Any]]:
     """Make the model take a packed batch. Yields the arguments that it then needs."""
     from transformers import AttentionInterface, AttentionMaskInterface
@@ -94,7 +93,7 @@ def packed(
         return
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _mask)
-    token = _rows.set(_Rows(batch, config._attn_implementation, lean))
+    token = _rows.set(_Rows(batch, config._attn_implementation, fused))
     try:
         with replaced([(vars(config), "_attn_implementation_internal", _NAME)]):
             # With a mask given, transformers does not work the packing into its own.
@@ -125,7 +124,7 @@ def _mask(**arguments: Any) -> Any:
 
     rows, window = _rows.get(), arguments.get("local_size")
     arguments.update(q_length=rows.longest, kv_length=rows.longest, attention_mask=None)
-    if not rows.lean:
+    if not rows.fused:
         return _build(arguments)
     causal = masking_utils.causal_mask_function
     if window is not None:
@@ -154,11 +153,15 @@ def _attend(
         attend = AttentionInterface()[rows.implementation]
     kwargs.pop("position_ids", None)
     whole = length == rows.batch.tokens  # Otherwise the general tap has split the row already.
-    fused = whole and (rows.lean or backend_for(query) == "cpu")
-    if fused and (limits := _limits(rows, attend, module, attention_mask, kwargs)) is not None:
+    on_kernel = whole and (rows.fused or backend_for(query) == "cpu")
+    if on_kernel and (limits := _limits(rows, attend, module, attention_mask, kwargs)) is not None:
         dtype = compute_dtype(value)
         q, k, v = (t.squeeze(0).transpose(0, 1).to(dtype) for t in (query, key, value))
-        if k.shape == v.shape and k.shape[::2] == q.shape[::2] and has_kernel(q, k, **limits):
+        if (
+            k.shape == v.shape
+            and k.shape[::2] == q.shape[::2]
+            and has_attention_kernel(q, k, **limits)
+        ):
             scale = kwargs.get("scaling") or q.shape[2] ** -0.5
             return causal_attention(q, k, v, rows.packing, scale, **limits)[None], None
     mask = attention_mask.tensor if isinstance(attention_mask, _CausalMask) else attention_mask

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gramkernels import LinearSignals
-from gramkernels.layers.matmul import linear
+from gramkernels.layers import linear
 from gramtorch.data.batches import Batch
 from gramtorch.passes.gradients import Block, Factors, Gradients, Schema
 from gramtorch.passes.grouping import FeatureWriter
@@ -30,8 +30,8 @@ class Receiver:
     def add_factors(self, param: Tensor, left: Tensor, right: Tensor, bounds: list[int]) -> None:
         dtype = torch.promote_types(left.dtype, right.dtype)
         left, right = left.to(dtype), right.to(dtype)
-        wide = min(left.shape[1], right.shape[1]) > 64
-        product = linear(left.T, right.T) if wide else left.T @ right
+        large = min(left.shape[1], right.shape[1]) > 64
+        product = linear(left.T, right.T) if large else left.T @ right
         gradient = product.to(param.dtype).view(param.shape)
         param.grad = gradient if param.grad is None else param.grad.add_(gradient)
 
@@ -43,8 +43,8 @@ class Collector(Receiver):
         self.schema, self.batch, self._dense = schema, batch, dense
         #: Modules whose signals could not be told apart by document, and parameters that got a
         #: gradient past their tap. With either, a batch of several documents is void.
-        self.confused: set[nn.Module] = set()
-        self.strays: set[Tensor] = set()
+        self.ambiguous: set[nn.Module] = set()
+        self.bypassed: set[Tensor] = set()
         #: If it is set, it gets one layer's signals for each shape and type.
         self.samples: dict[object, tuple[Block, Factors]] | None = None
         self._writer = FeatureWriter(dense)
@@ -57,7 +57,7 @@ class Collector(Receiver):
     def bounds(self, module: nn.Module, shape: Sequence[int]) -> list[int] | None:
         bounds = self.batch.bounds(shape)
         if bounds is None:
-            self.confused.add(module)
+            self.ambiguous.add(module)
         return bounds
 
     def add_factors(self, param: Tensor, left: Tensor, right: Tensor, bounds: list[int]) -> None:
@@ -91,12 +91,12 @@ class Collector(Receiver):
         self._writer.flush()
         factored = {}
         for block in self.schema:
-            if (stray := block.param.grad) is not None:
+            if (extra := block.param.grad) is not None:
                 block.param.grad = None
                 if len(self.batch) == 1:
-                    self.add_one(block.param, 0, stray)
+                    self.add_one(block.param, 0, extra)
                 else:
-                    self.strays.add(block.param)
+                    self.bypassed.add(block.param)
             if block.columns is not None:
                 if block not in self._written:
                     self._zeroed(block)

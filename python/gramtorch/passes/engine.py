@@ -1,9 +1,10 @@
 """Runs documents through a model by the checked route, a batch at a time."""
 
+import copy
 import gc
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -16,19 +17,20 @@ import gramkernels
 from gramtorch.data import batches, documents
 from gramtorch.data.documents import Docs, Document
 from gramtorch.models import structure
-from gramtorch.models.patching import borrowed, reserved
+from gramtorch.models.patching import in_gradient_mode, reserved
 from gramtorch.models.precision import at_precision
-from gramtorch.passes.budget import Budget, total_bytes
+from gramtorch.passes.available import total_bytes
+from gramtorch.passes.budget import Budget, Corpus
 from gramtorch.passes.collector import Receiver
 from gramtorch.passes.footprint import estimate
 from gramtorch.passes.gradients import Gradients, Schema
-from gramtorch.passes.losses import Loss, LossFn
+from gramtorch.passes.losses import Loss
+from gramtorch.passes.options import Settings
 from gramtorch.passes.route import Route
 from gramtorch.passes.selfcheck import choose_route, probe_documents
-from gramtorch.ranks import Team
+from gramtorch.ranks import Ranks
 
-Progress = Callable[[int], object]
-Settle = Callable[[bool], None] | None
+OnAttempt = Callable[[bool], None] | None
 
 T = TypeVar("T")
 
@@ -46,18 +48,18 @@ class Engine:
         params: dict[str, Tensor],
         docs: list[Document],
         queries: list[Document] | None,
-        memory: int | str | None,
-        progress: Progress | None,
-        team: Team,
+        ranks: Ranks,
+        factored: Collection[str] | None,
     ) -> None:
+        memory, progress = route.loss.settings.memory, route.loss.settings.progress
         self.route, self.docs, self.queries, self._progress = route, docs, queries, progress
-        self.model, self.team = route.loss.model, team
+        self.model, self.ranks = route.loss.model, ranks
         self._regime, self._too_many_tokens = _regime(self.model), math.inf
         self._too_long = math.inf  # Documents this long have run out of memory on their own.
-        self._params, self._strict, self._alone = params, memory is not None, False
+        self._alone = False
         device = next(iter(params.values())).device
-        total = total_bytes(memory, device, team.neighbours)
-        self._total = min(team.each(lambda: total))
+        total = total_bytes(memory, device, ranks.local_size)
+        total = min(ranks.all_gather(lambda: total))
         everything = docs + (queries or [])
         footprint = estimate(self.model, keeps_logits=route.head is None)
         # On a GPU, or with a budget of the user's own, it is worth a short pass to measure it.
@@ -67,22 +69,26 @@ class Engine:
             saved, squares = route.saved_bytes(probe)
             pairs = len(probe) * max(doc.length for doc in probe) ** 2
             per_token = (saved - squares) // sum(doc.length for doc in probe)
-            footprint = footprint.measured(per_token, squares // pairs, lean=bool(route.lean))
-        self._footprint = max(team.each(lambda: footprint))
-        schema = route.schema(params, sum(doc.length for doc in everything) / len(everything))
-        self.lay_out(team.first(lambda: [b.name for b in schema if b.columns is None]))
+            footprint = footprint.measured(per_token, squares // pairs, fused=bool(route.fused))
+        footprint = max(ranks.all_gather(lambda: footprint))
+        if factored is None:
+            schema = route.schema(params, sum(doc.length for doc in everything) / len(everything))
+            factored = ranks.on_first(lambda: [b.name for b in schema if b.columns is None])
+        self.schema = Schema(params, {params[name] for name in factored if name in params})
+        corpus = Corpus.of(self.schema, everything)
+        self.budget = Budget.of(total, corpus, footprint, strict=memory is not None)
 
-    def lay_out(self, factored: Sequence[str]) -> None:
-        """Hold the gradients of these parameters as `Factors`, and the others' dense."""
-        params, everything = self._params, self.docs + (self.queries or [])
-        self.schema = Schema(params, {params[name] for name in factored})
-        self.budget = Budget(self._total, self.schema, everything, self._footprint, self._strict)
+    def within(self, budget: Budget) -> "Engine":
+        """Return an engine like this one whose batches fit another budget."""
+        engine = copy.copy(self)
+        engine.budget = budget
+        return engine
 
     def hold_share(self) -> list[Gradients]:
         """The gradients of this rank's share of the documents, by batch."""
-        own = self._batches(self.team.share(self.docs, lambda doc: doc.length), self.route)
+        own = self._batches(self.ranks.partition(self.docs, lambda doc: doc.length), self.route)
         held: list[Gradients] = []
-        self.team.for_each(own, lambda batch: held.append(self.gather(batch)))
+        self.ranks.for_each(own, lambda batch: held.append(self.gather(batch)))
         return held
 
     def gather(self, docs: Sequence[Document]) -> Gradients:
@@ -94,17 +100,17 @@ class Engine:
         return Gradients.join(parts, dense)
 
     def stream(
-        self, docs: Sequence[Document], route: Route | None = None, settle: Settle = None
+        self, docs: Sequence[Document], route: Route | None = None, on_attempt: OnAttempt = None
     ) -> Iterator[Gradients]:
         """The gradients a batch at a time. Each overwrites the one before.
 
-        `settle` is told after each pass through the model whether that one counts.
+        `on_attempt` is told after each pass through the model whether that one counts.
         """
         route = route or self.route
         groups = self._batches(docs, route)
         dense = self.schema.allocate(max(map(len, groups), default=0))
         for batch in groups:
-            yield self._run(route, batch, dense[: len(batch)], settle)
+            yield self._run(route, batch, dense[: len(batch)], on_attempt)
 
     def losses(self, docs: Sequence[Document]) -> Tensor:
         """The losses of distinct `docs`, in order."""
@@ -163,7 +169,7 @@ class Engine:
         except torch.OutOfMemoryError:
             if len(batch) > 1:
                 self._too_many_tokens = 0.75 * sum(doc.length for doc in batch)
-            elif self._footprint.blocks and not self._route_for(self.route, batch).recomputes:
+            elif self.budget.footprint.blocks and not self._route_for(self.route, batch).recomputes:
                 self._too_long = batch[0].length
             else:
                 raise
@@ -193,26 +199,26 @@ class Engine:
         )
 
     def _run(
-        self, route: Route, docs: Sequence[Document], dense: Tensor, settle: Settle = None
+        self, route: Route, docs: Sequence[Document], dense: Tensor, on_attempt: OnAttempt = None
     ) -> Gradients:
         """A batch that fails, runs out of memory or is not finite runs again in halves."""
         tokens, gradients = sum(doc.length for doc in docs), None
         if (tokens < self._too_many_tokens and not self._alone) or len(docs) == 1:
-            discard = partial(settle, False) if settle else lambda: None
+            discard = partial(on_attempt, False) if on_attempt else lambda: None
             failed = True
             with suppress(_TooLargeError), self._watching(docs):
                 gradients = self._attempt(self._route_for(route, docs), docs, dense, discard)
                 failed = False
             if failed:
                 gc.collect()
-            if settle:
-                settle(gradients is not None)
+            if on_attempt:
+                on_attempt(gradients is not None)
         if gradients is None and len(docs) == 1:
-            return self._run(route, docs, dense, settle)
+            return self._run(route, docs, dense, on_attempt)
         if gradients is None:
             halves = slice(len(docs) // 2), slice(len(docs) // 2, None)
             return Gradients.join(
-                [self._run(route, docs[h], dense[h], settle) for h in halves], dense
+                [self._run(route, docs[h], dense[h], on_attempt) for h in halves], dense
             )
         if self._progress:
             self._progress(len(docs))
@@ -242,30 +248,28 @@ class Engine:
 def open_engine(
     model: nn.Module,
     docs: Docs,
-    queries: Docs | None = None,
-    *,
-    reduction: str,
-    loss_fn: LossFn | None,
-    memory: int | str | None,
-    truncate: bool,
-    precision: str | None = None,
-    progress: Progress | None = None,
-    team: Team | None = None,
+    queries: Docs | None,
+    settings: Settings,
+    ranks: Ranks | None = None,
+    factored: Collection[str] | None = None,
 ) -> Iterator[Engine]:
-    """Check the documents, borrow the model, and choose its route."""
+    """Check the documents, prepare the model, and choose its route.
+
+    `factored` names the parameters whose gradients are `Factors`, if a store has fixed that.
+    """
     model = structure.unwrap(model)
     structure.check_unsharded(model)
-    with reserved(model), at_precision(model, precision), ExitStack() as stack:
-        params, loss = structure.trainable(model), Loss(model, reduction, loss_fn)
-        stack.enter_context(borrowed(model, params.values()))
-        rules = {"causal": loss.causal, "truncate": truncate}
+    with reserved(model), at_precision(model, settings.precision), ExitStack() as stack:
+        params, loss = structure.trainable(model), Loss(model, settings)
+        stack.enter_context(in_gradient_mode(model, params.values()))
+        rules = {"causal": loss.causal, "truncate": settings.truncate}
         rows = documents.read("docs", docs, loss.limits, **rules)
         cols = None if queries is None else documents.read("queries", queries, loss.limits, **rules)
         route = choose_route(loss, params, rows + (cols or []))
         loss.reset_scale()  # The probe's few tokens have larger gradients than real documents.
         if route.name == "autograd":  # The kernels may be what failed.
             stack.enter_context(gramkernels.use_backend("reference"))
-        yield Engine(route, params, rows, cols, memory, progress, team or Team())
+        yield Engine(route, params, rows, cols, ranks or Ranks(), factored)
 
 
 def _regime(model: nn.Module) -> Callable[[int], Hashable]:

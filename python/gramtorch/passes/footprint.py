@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from gramkernels.layers import cross_entropy, matmul
+from gramkernels.layers import ROW_PARTS, compute_dtype, splits
 from gramtorch.models import structure
 
 # A backward pass and the allocator add to the tensors that are saved. Fused layers add less.
-_PEAK_OVER_SAVED, _LEAN_PEAK_OVER_SAVED = 1.4, 1.2
+_PEAK_OVER_SAVED, _FUSED_PEAK_OVER_SAVED = 1.4, 1.2
 
 
 class Footprint(NamedTuple):
@@ -38,14 +38,14 @@ class Footprint(NamedTuple):
         kept = self.blocks * self.block_input + 2 * self.layers // self.blocks
         return min(kept, self.layers) + self.head
 
-    def measured(self, saved: int, pairs: int, *, lean: bool) -> "Footprint":
+    def measured(self, saved: int, pairs: int, *, fused: bool) -> "Footprint":
         """Corrected by the bytes that a real pass `saved` for each token, and for each pair."""
-        peak = saved * (_LEAN_PEAK_OVER_SAVED if lean else _PEAK_OVER_SAVED)
-        if lean:  # The backward pass of one block, which matters in a shallow model.
+        peak = saved * (_FUSED_PEAK_OVER_SAVED if fused else _PEAK_OVER_SAVED)
+        if fused:  # The backward pass of one block, which matters in a shallow model.
             peak += saved / max(self.blocks, 1)
         # While one block's scores are made or differentiated, they exist four times over.
         pairs += 4 * pairs // max(self.blocks, 1)
-        pairs = max(pairs, 0 if lean else self.pairs)
+        pairs = max(pairs, 0 if fused else self.pairs)
         return self._replace(layers=max(self.layers // 2, int(peak)), pairs=pairs)
 
 
@@ -63,16 +63,16 @@ def estimate(model: nn.Module, *, keeps_logits: bool) -> Footprint:
     layers = max(widths * size + 16 * vocabulary * keeps_logits, 1)
 
     like = next(param for param in model.parameters() if param.requires_grad)
-    float32 = any(matmul.compute_dtype(w) == torch.float32 for w in weights if not w.requires_grad)
-    splits = float32 and matmul.splits(like)
-    logits = 0 if keeps_logits or like.is_cpu else vocabulary * (10 if splits else size)
-    fixed = 6 * max((rows * cols for rows, cols in shapes), default=0) if splits else 0
+    float32 = any(compute_dtype(w) == torch.float32 for w in weights if not w.requires_grad)
+    split = float32 and splits(like)
+    logits = 0 if keeps_logits or like.is_cpu else vocabulary * (10 if split else size)
+    fixed = 6 * max((rows * cols for rows, cols in shapes), default=0) if split else 0
     hidden = getattr(structure.text_config(model), "hidden_size", None)
     block_input = 4 * (hidden or max(map(min, shapes), default=0))
     blocks = len(structure.blocks(model))
     # Outside our kernel, a window takes a dense mask, which each block keeps in float32.
     masks = (4 * blocks + 8) * bool(getattr(structure.text_config(model), "sliding_window", None))
-    return Footprint(layers, logits // cross_entropy.ROW_PARTS, blocks, block_input, fixed, masks)
+    return Footprint(layers, logits // ROW_PARTS, blocks, block_input, fixed, masks)
 
 
 def _shape(layer: Any) -> tuple[int, int]:

@@ -61,8 +61,8 @@ class Schema:
             columns = None if param in factored else slice(self.width, self.width + param.numel())
             self.width += 0 if columns is None else param.numel()
             self.blocks[param] = Block(name, param, columns)
-        wide = any(param.dtype == torch.float64 for param in params.values())
-        self.dtype = torch.float64 if wide else torch.float32
+        double = any(param.dtype == torch.float64 for param in params.values())
+        self.dtype = torch.float64 if double else torch.float32
         self.like = next(iter(params.values())).detach()
         self._token_width = sum(sum(b.shape) for b in self if b.columns is None)
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from gramkernels.layers.cross_entropy import Squash, cross_entropy
-from gramkernels.layers.matmul import compute_dtype
+from gramkernels.layers import LogitTransform, compute_dtype, linear_cross_entropy
 from gramtorch.models.patching import has_hooks
 from gramtorch.models.structure import transformer_of
 from gramtorch.passes.linear import LinearTap, is_plain_linear
@@ -27,12 +26,12 @@ def find_head(model: nn.Module) -> LinearTap | None:
     return None if tap.params else tap
 
 
-def losses(head: LinearTap, hidden: Tensor, targets: Tensor, squash: Squash) -> Tensor:
+def losses(head: LinearTap, hidden: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
     """The loss of each row of the head's input."""
     dtype = compute_dtype(head.layer.weight)
     with torch.autocast(hidden.device.type, enabled=False):
-        return cross_entropy(
-            hidden.to(dtype), head.weight(dtype), head.bias(dtype), targets, squash
+        return linear_cross_entropy(
+            hidden.to(dtype), head.weight(dtype), head.bias(dtype), targets, transform
         )
 
 
@@ -51,7 +50,7 @@ class Intercept:
         dtype = torch.promote_types(hidden.dtype, torch.float32)
         return torch.tensor(_MARKERS, dtype=dtype, device="cpu").repeat(*hidden.shape[:-1], 1)
 
-    def squash(self, logits: Tensor) -> Squash:
+    def transform(self, logits: Tensor) -> LogitTransform:
         if len(self.inputs) != 1 or logits.shape != (*self.inputs[0].shape[:-1], len(_MARKERS)):
             raise HeadError
         if logits.requires_grad:
@@ -59,8 +58,8 @@ class Intercept:
         rows = logits.cpu().flatten(0, -2)
         markers, first = torch.tensor(_MARKERS, dtype=torch.float64, device="cpu"), rows[0].double()
         scale, top = float(first[0]) / _MARKERS[0], float(first[-1])
-        squash = Squash(scale, top if top < 0.5 * scale * _MARKERS[-1] else None)
-        fits = torch.allclose(first, squash(markers), rtol=1e-6, atol=0)
+        transform = LogitTransform(scale, top if top < 0.5 * scale * _MARKERS[-1] else None)
+        fits = torch.allclose(first, transform(markers), rtol=1e-6, atol=0)
         if not (fits and scale > 0 and torch.allclose(rows, rows[:1], rtol=1e-6, atol=0)):
             raise HeadError
-        return squash
+        return transform

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gramkernels.layers.matmul import Weight
+from gramkernels.layers import Weight
 from gramtorch.models.patching import is_patched
-from gramtorch.models.precision import Widened, stored
-from gramtorch.models.structure import LoraPair, is_conv1d, is_stock_linear
+from gramtorch.models.peft import LoraPair
+from gramtorch.models.precision import Upcast, stored
+from gramtorch.models.structure import is_conv1d, is_stock_linear
 
 
 def is_plain_linear(module: Any) -> bool:
@@ -17,7 +18,7 @@ def is_plain_linear(module: Any) -> bool:
         return False
     params = {name: param for name, param in module._parameters.items() if param is not None}
     return params.keys() == ({"weight"} if module.bias is None else {"weight", "bias"}) and all(
-        type(p) in (nn.Parameter, Widened) and p.is_floating_point() for p in params.values()
+        type(p) in (nn.Parameter, Upcast) and p.is_floating_point() for p in params.values()
     )
 
 

@@ -2,51 +2,51 @@
 
 from typing import Any
 
+from torch import Tensor
+
+from gramtorch.models import peft
 from gramtorch.models.patching import has_hooks, is_patched
-from gramtorch.models.structure import LoraPair, loaded_class
+from gramtorch.models.peft import LoraPair
 from gramtorch.passes.linear import LinearTap, is_plain_linear
 
 
 def is_plain_lora(layer: Any) -> bool:
-    """Whether the layer is a linear one plus ordinary adapters, with no hook to bypass."""
-    if type(layer) is not loaded_class("peft.tuners.lora.layer", "Linear"):
+    """Return whether the layer is a linear one plus ordinary adapters, with no hook to bypass."""
+    if type(layer) is not peft.linear_lora_class() or peft.is_merged(layer) or is_patched(layer):
         return False
-    if layer.merged or layer.disable_adapters or is_patched(layer):
-        return False
+    factors, base = _plain_factors(layer), peft.base_layer(layer)
     return (
-        is_plain_linear(layer.base_layer)
-        and all(_is_plain(layer, name) for name in layer.active_adapters if name in layer.lora_A)
+        is_plain_linear(base)
+        and base in layer.children()
+        and all(factors[name] for name in peft.active_scales(layer))
         and not any(has_hooks(part) for part in layer.modules() if part is not layer)
         and not layer._forward_pre_hooks
     )
 
 
-def _is_plain(layer: Any, name: str) -> bool:
-    factors = layer.lora_A[name], layer.lora_B[name]
-    plain = all(is_plain_linear(factor) and factor.bias is None for factor in factors)
-    return plain and name not in layer.lora_variant
+def _plain_factors(layer: Any) -> dict[str, tuple[Tensor, Tensor] | None]:
+    """Return each adapter's a and b, or None for one that computes more than their product."""
+    return {
+        name: (pair[0].weight, pair[1].weight)
+        if pair and all(is_plain_linear(factor) and factor.bias is None for factor in pair)
+        else None
+        for name, pair in peft.factor_modules(layer).items()
+    }
 
 
 class LoraTap(LinearTap):
     def __init__(self, module: Any) -> None:
-        super().__init__(module.base_layer)
-        self.module = module
-        #: By adapter, its two factors, or None if it is not a plain one.
-        self._factors = {
-            name: (a.weight, module.lora_B[name].weight) if _is_plain(module, name) else None
-            for name, a in module.lora_A.items()
-        }
-        active = (self._factors.get(name) or () for name in module.active_adapters)
-        self.params += [factor for pair in active for factor in pair if factor.requires_grad]
+        super().__init__(peft.base_layer(module))
+        self.module, self._factors = module, _plain_factors(module)
+        self.params += [f for pair in self.adapters() or () for f in pair[:2] if f.requires_grad]
 
     def adapters(self) -> list[LoraPair] | None:
-        """The layer's state is read at every call, since a loss may switch adapters."""
-        layer, found = self.module, []
-        if layer.merged:
+        """Read the layer's state at every call, since a loss may switch adapters."""
+        if peft.is_merged(self.module):
             return None
-        for name in () if layer.disable_adapters else layer.active_adapters:
-            if name in self._factors:
-                if (factors := self._factors[name]) is None:
-                    return None
-                found.append(LoraPair(*factors, float(layer.scaling[name])))
+        found = []
+        for name, scale in peft.active_scales(self.module).items():
+            if (factors := self._factors.get(name)) is None:
+                return None
+            found.append(LoraPair(*factors, scale))
         return found

@@ -1,6 +1,5 @@
 """One loss a document: next-token cross-entropy, or the user's own."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gramkernels.layers.matmul import allows_tf32, compute_dtype
+from gramkernels.layers import allows_tf32, compute_dtype
 from gramkernels.memory import to_device
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import IGNORED
@@ -16,17 +15,15 @@ from gramtorch.models import structure
 from gramtorch.models.patching import forwards
 from gramtorch.passes import head
 from gramtorch.passes.linear import LinearTap
-
-LossFn = Callable[[Any, dict[str, Tensor]], Tensor]
+from gramtorch.passes.options import Settings
 
 _FLOAT16_SCALE, _SCALE_STEP = 4096.0, 8
 
 
 class Loss:
-    def __init__(self, model: nn.Module, reduction: str, loss_fn: LossFn | None) -> None:
-        if reduction not in ("mean", "sum"):
-            raise ValueError(f"reduction: expected 'mean' or 'sum', got {reduction!r}")
-        self.model, self.reduction, self.loss_fn = model, reduction, loss_fn
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
+        self.model, self.settings = model, settings
+        self.reduction, self.loss_fn = settings.reduction, settings.loss_fn
         self.limits = structure.limits(model)
         self.device = next(model.parameters()).device
         transformer = structure.transformer_of(model)
@@ -107,7 +104,7 @@ class Loss:
             intercept = head.Intercept()
             with forwards({fused_head.module: intercept}):
                 logits = self._logits(batch, arguments)
-            squash = intercept.squash(logits)
+            transform = intercept.transform(logits)
             signal = intercept.inputs[0].to(fused_head.layer.weight.device)
         rows = signal.flatten(0, 1).index_select(0, to_device(places, signal.device))
         targets = to_device(targets[places], signal.device)
@@ -115,7 +112,7 @@ class Loss:
             rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
             losses = functional.cross_entropy(rows, targets, reduction="none")
         else:
-            losses = head.losses(fused_head, rows, targets, squash)
+            losses = head.losses(fused_head, rows, targets, transform)
         if self.reduction == "mean":
             losses = losses / to_device(counts.repeat_interleave(counts), losses.device)
         return losses, counts

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gramkernels.layers.matmul import compute_dtype, linear, linears
+from gramkernels.layers import compute_dtype, linear, linears
 from gramtorch.models.patching import own_forward
+from gramtorch.models.peft import LoraPair
 from gramtorch.models.precision import stored
-from gramtorch.models.structure import LoraPair
 from gramtorch.passes.collector import Receiver
 from gramtorch.passes.linear import LinearTap
 

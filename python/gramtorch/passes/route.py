@@ -13,14 +13,14 @@ from torch.utils.checkpoint import checkpoint
 from gramkernels import backend_for
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
-from gramtorch.models import structure
+from gramtorch.models import peft, structure
 from gramtorch.models.patching import forwards, own_forward
 from gramtorch.models.precision import stored
 from gramtorch.passes import attention, attribution
 from gramtorch.passes.collector import Collector, Receiver
+from gramtorch.passes.fused import Forwards, fused_layers
 from gramtorch.passes.gradients import Gradients, Products, Schema
 from gramtorch.passes.head import find_head
-from gramtorch.passes.lean import Forwards, fused_forwards
 from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.losses import Loss
 from gramtorch.passes.taps import Taps
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
     @property
     def attributed(self) -> bool:
         """Whether every gradient went to its own document."""
-        return not (self.collector.confused or self.collector.strays or self.misplaced)
+        return not (self.collector.ambiguous or self.collector.bypassed or self.misplaced)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Route:
     loss: Loss
     taps: Taps | None = None
     head: LinearTap | None = None
-    lean: Forwards | None = None  # the fused layers, if the pass takes them and the GPU's attention
+    fused: Forwards | None = None  # if set, the pass takes these layers and the attention kernel
     recomputes: bool = False  # whether blocks run again in the backward pass, to save memory
 
     @property
@@ -137,18 +137,18 @@ class Route:
     def _forward(self, batch: Batch, receiver: Receiver) -> Iterator[Tensor]:
         """The taps stay on for the backward pass, in which checkpointed layers run again."""
         with ExitStack() as stack:
-            stack.enter_context(forwards(self.lean or {}))
+            stack.enter_context(forwards(self.fused or {}))
             if self.taps:
                 stack.enter_context(forwards(self.taps.forwards(receiver)))
-            model, lean, arguments = self.loss.model, self.lean is not None, {}
+            model, fused, arguments = self.loss.model, self.fused is not None, {}
             if self.recomputes:
                 again = {
                     block: partial(_recomputed, own_forward(block))
                     for block in structure.blocks(model)
                 }
                 stack.enter_context(forwards(again))
-            if batch.packed or (lean and self.name == "packed"):
-                packing = attention.packed(model, batch, self.loss.device, lean=lean)
+            if batch.packed or (fused and self.name == "packed"):
+                packing = attention.packed(model, batch, self.loss.device, fused=fused)
                 arguments = stack.enter_context(packing)
             yield self.loss(batch, arguments, self.head)
 
@@ -172,17 +172,18 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
-def ladder(loss: Loss) -> Iterator[Route]:
+def candidate_routes(loss: Loss) -> Iterator[Route]:
     """The routes to try before plain autograd."""
     model = loss.model
     head = find_head(model) if loss.causal else None
     names = ["packed"] if loss.causal and attention.can_pack(model) else []
     names += [] if getattr(loss.loss_fn, "unbatched", False) else ["padded"]
-    names = [] if structure.depends_on_batch(model) else names
+    # With these, a document's loss changes with its batch in ways that a probe may not show.
+    names = [] if structure.has_8bit_layers(model) or peft.is_activated(model) else names
     on_triton = backend_for(next(p for p in model.parameters() if p.requires_grad)) == "triton"
-    lean = fused_forwards(model) if on_triton else None
+    fused = fused_layers(model) if on_triton else None
     for name in names:
-        if lean or (on_triton and name == "packed"):
-            yield Route(name, loss, Taps(model, shortcuts=True), head, lean)
+        if fused or (on_triton and name == "packed"):
+            yield Route(name, loss, Taps(model, shortcuts=True), head, fused)
         yield Route(name, loss, Taps(model, shortcuts=True), head)
     yield Route("single", loss, Taps(model, shortcuts=False))

@@ -18,20 +18,20 @@ from torch import Tensor, nn
 
 import gramkernels
 from gramkernels import LinearSignals, SlowPathWarning
-from gramkernels.layers.matmul import allows_tf32
+from gramkernels.layers import allows_tf32
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
 from gramtorch.models import structure
-from gramtorch.models.patching import borrowed
+from gramtorch.models.patching import in_gradient_mode
 from gramtorch.models.precision import at_precision
 from gramtorch.passes import attribution
 from gramtorch.passes.gradients import Gradients, Products, Schema, formed
 from gramtorch.passes.head import HeadError
 from gramtorch.passes.losses import Loss, LossShapeError
-from gramtorch.passes.route import Outcome, Route, ladder
+from gramtorch.passes.route import Outcome, Route, candidate_routes
 
 _PROBE_TOKENS = 7
-_WIDENINGS = 6
+_GENERALISATIONS = 6
 # On distilgpt2, autograd's own float32 sums over the vocabulary are up to 8e-5 from float64.
 _TOLERANCE = 2e-4
 _MOST_NOISE = 0.15
@@ -51,10 +51,10 @@ class _MismatchError(Exception):
 def choose_route(loss: Loss, params: dict[str, Tensor], docs: Sequence[Document]) -> Route:
     probe, general = _Probe(loss, params, docs), Route("autograd", loss)
     probe.refuse_a_loss_of_the_batch()
-    if not probe.is_telling():
+    if not probe.is_informative():
         return general
     failures = []
-    for route in ladder(loss):
+    for route in candidate_routes(loss):
         try:
             chosen = probe.verify(route)
             break
@@ -76,7 +76,7 @@ def choose_route(loss: Loss, params: dict[str, Tensor], docs: Sequence[Document]
 
 
 def _describe(route: Route) -> str:
-    return _DESCRIPTIONS[route.name] + ("" if route.lean is None else " with fused layers")
+    return _DESCRIPTIONS[route.name] + ("" if route.fused is None else " with fused layers")
 
 
 class _Probe:
@@ -89,7 +89,7 @@ class _Probe:
         self._truth, self._truth_loss = alone.gradients, alone.losses[0]
         self._norms = torch.stack([block.view(self._truth.dense).norm() for block in self._plain])
 
-    def is_telling(self) -> bool:
+    def is_informative(self) -> bool:
         """A zero or non-finite gradient shows nothing."""
         return bool(0 < self._norms.norm() < torch.inf)
 
@@ -115,7 +115,7 @@ class _Probe:
     def verify(self, route: Route) -> Route:
         """The route as it must be adjusted for this model. Raises if it is wrong even then."""
         docs, own = (self._docs, 1) if route.batched else (self._docs[1:2], 0)
-        for _ in range(_WIDENINGS):
+        for _ in range(_GENERALISATIONS):
             schema = route.schema(self._params, self._mean_length)
             try:
                 outcome = route.run(schema, docs, schema.allocate(len(docs)), only=own)
@@ -128,8 +128,8 @@ class _Probe:
                 _check_kernels(outcome)
                 self._compare(outcome.gradients, own, route)
                 return route
-            taps = route.taps and route.taps.widened(
-                outcome.collector.confused, outcome.collector.strays
+            taps = route.taps and route.taps.generalised(
+                outcome.collector.ambiguous, outcome.collector.bypassed
             )
             if taps is None:
                 break
@@ -163,10 +163,12 @@ class _Probe:
                 stack.enter_context(at_precision(model, "float32"))
             except ValueError:
                 return False
-            params, loss = structure.trainable(model), Loss(model, old.reduction, old.loss_fn)
-            stack.enter_context(borrowed(model, params.values()))
-            kind = route.name, route.lean is None
-            same = next(own for own in ladder(loss) if (own.name, own.lean is None) == kind)
+            params, loss = structure.trainable(model), Loss(model, old.settings)
+            stack.enter_context(in_gradient_mode(model, params.values()))
+            kind = route.name, route.fused is None
+            same = next(
+                own for own in candidate_routes(loss) if (own.name, own.fused is None) == kind
+            )
             _Probe(loss, params, self._given).verify(same)
         return True
 

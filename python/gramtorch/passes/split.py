@@ -34,7 +34,7 @@ class SplitTap:
         if len(collector.batch) > 1:
             if (result := self._by_document(collector, args, kwargs)) is not None:
                 return result
-            collector.confused.add(self.module)
+            collector.ambiguous.add(self.module)
         return self._forward(*args, **kwargs)
 
     def _by_document(self, collector: Collector, args: Any, kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gramtorch.models.structure import loaded_class
+from gramtorch.models import peft
 from gramtorch.passes.collector import Collector, Receiver
 from gramtorch.passes.linear import LinearTap, is_plain_linear
 from gramtorch.passes.lora import LoraTap, is_plain_lora
@@ -58,11 +58,11 @@ class Taps:
     def without_shortcuts(self) -> "Taps":
         return Taps(self._model, shortcuts=False, split=self._split)
 
-    def widened(self, confused: set[nn.Module], strays: set[Tensor]) -> "Taps | None":
+    def generalised(self, ambiguous: set[nn.Module], bypassed: set[Tensor]) -> "Taps | None":
         """Taps with the general one a level further out wherever these failed, if there is room."""
         parents = {child: m for m in self._model.modules() for child in m.children()}
-        failed = confused | {
-            module for module, tap in self._taps.items() if not strays.isdisjoint(tap.params)
+        failed = ambiguous | {
+            module for module, tap in self._taps.items() if not bypassed.isdisjoint(tap.params)
         }
         split = set(self._split)
         for module in failed:
@@ -106,7 +106,7 @@ class Taps:
             if self._shortcuts or not frozen:
                 yield LinearTap(module)
         else:
-            if not inside and not frozen and (module in self._split or _is_odd(module)):
+            if not inside and not frozen and (module in self._split or _needs_general_tap(module)):
                 inside = True
                 if module is not self._model:
                     yield SplitTap(module)
@@ -119,13 +119,9 @@ def _is_called(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def _is_odd(module: nn.Module) -> bool:
+def _needs_general_tap(module: nn.Module) -> bool:
     """Whether the module itself uses a trainable parameter that no linear tap can see."""
-    # Among PEFT's layers, only plain LoRA calls its factors as ordinary modules.
-    unusual = getattr(module, "lora_variant", True) or type(module).__name__ == "ParamWrapper"
-    if unusual and isinstance(module, loaded_class("peft.tuners.tuners_utils", "BaseTunerLayer")):
-        return True
-    return _is_called(module) and _holds_trainable(module)
+    return peft.hides_its_parameters(module) or (_is_called(module) and _holds_trainable(module))
 
 
 def _holds_trainable(module: nn.Module) -> bool:

@@ -10,17 +10,18 @@ from torch import Tensor, nn
 from gramkernels import Root
 from gramtorch.files.folder import Folder
 from gramtorch.models import structure
+from gramtorch.passes.budget import Needs
 from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Gradients
 from gramtorch.preconditioners import optimizers
 from gramtorch.preconditioners.adam import adam
-from gramtorch.preconditioners.ekfac import ekfac, make_room_for_ekfac
+from gramtorch.preconditioners.ekfac import ekfac, ekfac_needs
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.preconditioners.muon import muon
 from gramtorch.preconditioners.riemannion import riemannion
 from gramtorch.preconditioners.sample import Sample
 
-Precond = str | os.PathLike[str] | Preconditioner | torch.optim.Optimizer
+PrecondSource = str | os.PathLike[str] | Preconditioner | torch.optim.Optimizer
 
 ESTIMATORS: dict[str, Callable[[Sample], dict[str, Root]]] = {
     "adam": adam,
@@ -31,7 +32,7 @@ ESTIMATORS: dict[str, Callable[[Sample], dict[str, Root]]] = {
 
 
 def resolve(
-    model: nn.Module, precond: Precond, params: dict[str, Tensor] | None = None
+    model: nn.Module, precond: PrecondSource, params: dict[str, Tensor] | None = None
 ) -> Preconditioner | str:
     """The preconditioner, or the name of one that must be estimated from documents."""
     if isinstance(precond, str) and precond in ESTIMATORS:
@@ -58,16 +59,23 @@ def resolve(
     return found
 
 
-def make_room(engine: Engine, source: Preconditioner | str) -> None:
-    """Take what an estimate will need out of the budget, or refuse before any work is done."""
-    if source == "ekfac":
-        make_room_for_ekfac(engine)
+def needs_of(engine: Engine, source: Preconditioner | str) -> Needs:
+    """Return the memory that estimating a preconditioner takes, beyond a few vectors."""
+    return ekfac_needs(engine) if source == "ekfac" else Needs()
 
 
 def fit(
-    engine: Engine, kind: str, held: list[Gradients] | None = None, folder: Folder | None = None
+    engine: Engine,
+    kind: Preconditioner | str,
+    held: list[Gradients] | None = None,
+    folder: Folder | None = None,
 ) -> Preconditioner:
-    """Estimate from the engine's documents. The last two arguments are those of `Sample`."""
+    """Estimate the named kind from the engine's documents. A `Preconditioner` is returned as it is.
+
+    The last two arguments are those of `Sample`.
+    """
+    if not isinstance(kind, str):
+        return kind
     sample = Sample(engine, held, folder)
     tensors = sample.fixed(
         "preconditioner", lambda: Preconditioner(kind, ESTIMATORS[kind](sample)).tensors()

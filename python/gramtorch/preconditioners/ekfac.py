@@ -12,8 +12,10 @@ import gramkernels
 from gramkernels import Root
 from gramkernels.memory import to_float64
 from gramtorch.models import structure
+from gramtorch.passes.budget import Needs
 from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Block, Factors, Gradients
+from gramtorch.passes.watching import watch_output, weight_sides
 from gramtorch.preconditioners.adam import squares
 from gramtorch.preconditioners.frozen import transform
 from gramtorch.preconditioners.sample import Sample, Sums, add_term
@@ -34,13 +36,12 @@ def ekfac(sample: Sample) -> dict[str, Root]:
     }
 
 
-def make_room_for_ekfac(engine: Engine) -> None:
-    """It keeps a batch's signals, a matrix for each side, and one float64 decomposition."""
+def ekfac_needs(engine: Engine) -> Needs:
+    """The estimate keeps a batch's signals, a matrix per side, and one float64 decomposition."""
     sides = [side for _, block in _layers(engine) for side in block.shape]
-    size, budget = engine.schema.dtype.itemsize, engine.budget
-    budget.refit(budget.footprint._replace(layers=budget.footprint.layers + size * sum(sides)))
+    size = engine.schema.dtype.itemsize
     matrices = size * sum(side**2 for side in sides) + 32 * max(sides, default=0) ** 2
-    budget.set_aside(matrices, "the covariances of 'ekfac'")
+    return Needs("the covariances of 'ekfac'", matrices, size * sum(sides))
 
 
 def _layers(engine: Engine) -> Iterator[tuple[nn.Module, Block]]:
@@ -83,31 +84,28 @@ def _covariances(sample: Sample) -> Sums:
     seen: list[tuple[str, Tensor]] = []
     kept: list[tuple[str, Tensor]] = []
 
-    def add(block: Block, x: Tensor, flipped: bool, dy: Tensor) -> None:
+    def add(block: Block, module: nn.Module, x: Tensor, dy: Tensor) -> None:
         scale = engine.route.loss.scale
         dy = dy if scale == 1 else dy.to(dtype) / scale
-        signals = (x, dy) if flipped else (dy, x)
+        signals = weight_sides(module, x, dy)
         seen.extend((f"{block.name}/{side}", signal) for side, signal in enumerate(signals))
 
-    def settle(succeeded: bool) -> None:
+    def on_attempt(succeeded: bool) -> None:
         kept.extend(seen if succeeded else ())
         seen.clear()
 
     def commit(sums: Sums, gradients: Gradients) -> None:
         while kept:
             name, signal = kept.pop()
-            rows = signal.reshape(-1, signal.shape[-1]).to(engine.schema.like.device, dtype)
+            rows = signal.to(engine.schema.like.device, dtype)
             add_term(sums, name, gramkernels.gram(rows.T))
 
-    def watch(block: Block, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        if not output.requires_grad:
-            return output
-        x = args[0].detach()
-        output = output.clone()  # A hook on a view is lost if the model then changes it in place.
-        output.register_hook(partial(add, block, x, structure.is_conv1d(module)))
-        return output
+    def watch(block: Block, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        watch_output(output, partial(add, block, module, args[0].detach()))
 
     with ExitStack() as stack:
         for module, block in _layers(engine):
             stack.enter_context(module.register_forward_hook(partial(watch, block)))
-        return sample.sweep("covariances", commit, route=engine.unpadded_route(), settle=settle)
+        return sample.accumulate(
+            "covariances", commit, route=engine.unpadded_route(), on_attempt=on_attempt
+        )

@@ -7,8 +7,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from gramkernels import Root
-from gramkernels.ops import roots as maps
+from gramkernels import Root, transform_gradients, transform_signals
 from gramtorch.files import tensorfile
 from gramtorch.passes.gradients import Block, Factors, Gradients, Schema
 
@@ -23,9 +22,9 @@ IDENTITY = Root()
 def transform(root: Root, held: Held) -> Held:
     """The root's T of gradients (documents, rows, cols), or folded into their factors."""
     if isinstance(held, Factors):
-        right, left = maps.fold(root, held.right, held.left)
+        right, left = transform_signals(root, held.right, held.left)
         return Factors(left, right, held.bounds)
-    return maps.transform(root, held)
+    return transform_gradients(root, held)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gramkernels import Root
 from gramkernels.memory import to_float64
@@ -14,15 +14,10 @@ from gramtorch.preconditioners.sample import Sample, Statistic
 
 
 def muon(sample: Sample) -> dict[str, Root]:
-    model, schema = sample.engine.model, sample.engine.schema
-    embeddings = structure.embedding_weights(model)
-    kernels = {
-        m.weight for m in model.modules() if isinstance(m, nn.Conv1d | nn.Conv2d | nn.Conv3d)
-    }
+    schema = sample.engine.schema
     statistics: dict[Block, Statistic] = dict.fromkeys(schema, squares)
-    for block in schema:
-        if block.param in kernels or (block.param.ndim == 2 and block.param not in embeddings):
-            statistics[block] = partial(_second_moment, block)
+    for block in map(schema.blocks.__getitem__, structure.muon_weights(sample.engine.model)):
+        statistics[block] = partial(_second_moment, block)
     return {
         block.name: diagonal(mean)
         if statistics[block] is squares

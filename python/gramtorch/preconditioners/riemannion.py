@@ -11,19 +11,19 @@ from torch import Tensor
 
 from gramkernels import Root
 from gramkernels.memory import to_float64
-from gramtorch.models import structure
+from gramtorch.models import peft
 from gramtorch.preconditioners.adam import diagonal, squares
 from gramtorch.preconditioners.sample import Sample
 
 
 def riemannion(sample: Sample) -> dict[str, Root]:
     schema = sample.engine.schema
-    tangents = tangent_roots(structure.lora_pairs(sample.engine.model))
+    tangents = tangent_roots(peft.lora_pairs(sample.engine.model))
     means = sample.means({block: squares for block in schema if block.param not in tangents})
     return {b.name: diagonal(means[b]) if b in means else tangents[b.param] for b in schema}
 
 
-def tangent_roots(pairs: Iterable[structure.LoraPair]) -> dict[Tensor, Root]:
+def tangent_roots(pairs: Iterable[peft.LoraPair]) -> dict[Tensor, Root]:
     roots = {}
     for a, b, scale in pairs:
         dtype = torch.promote_types(a.dtype, torch.float32)

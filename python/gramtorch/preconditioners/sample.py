@@ -41,27 +41,29 @@ class Sample:
                     add_term(sums, block.name, statistic(chunk))
 
         if self.held is None:
-            sums = self.sweep("means", add)
+            sums = self.accumulate("means", add)
         else:
             sums = {}
             for gradients in self.held:
                 add(sums, gradients)
-            self.engine.team.add_up(sums, self.engine.schema.like.device)
+            self.engine.ranks.all_reduce(sums, self.engine.schema.like.device)
         return {block: sums[block.name].div_(len(self.engine.docs)) for block in statistics}
 
-    def sweep(self, stage: str, add: Callable[[Sums, Gradients], None], **how: Any) -> Sums:
+    def accumulate(self, stage: str, add: Callable[[Sums, Gradients], None], **how: Any) -> Sums:
         """One pass, which calls `add` after each batch. `how` is for `Engine.stream`."""
-        engine, team, folder = self.engine, self.engine.team, self.folder
-        device, name = engine.schema.like.device, f"sums-{stage}-{team.rank}"
+        engine, ranks, folder = self.engine, self.engine.ranks, self.folder
+        device, name = engine.schema.like.device, f"sums-{stage}-{ranks.rank}"
         # Each rank goes on with its own file. Those of ranks that are gone are dealt out.
-        names = team.first(lambda: folder.names(f"sums-{stage}-")) if folder else []
+        names = ranks.on_first(lambda: folder.names(f"sums-{stage}-")) if folder else []
         found = {
             n: {key: _placed(t, device) for key, t in folder.get(n)[0].items()}
             for n in names
-            if folder and int(n.rpartition("-")[2]) % team.size == team.rank
+            if folder and int(n.rpartition("-")[2]) % ranks.size == ranks.rank
         }
         indices = {n: own.pop(_DONE).tolist() for n, own in found.items()}
-        done = {i for part in team.each(lambda: indices) for own in part.values() for i in own}
+        done = {
+            i for part in ranks.all_gather(lambda: indices) for own in part.values() for i in own
+        }
         sums, mine = found.pop(name, {}), indices.get(name, [])
 
         due, saved = 0.0, len(mine)
@@ -80,29 +82,31 @@ class Sample:
                 save()
                 due = start + (time.monotonic() - start) / _SAVING_SHARE
 
-        left = team.share([doc for doc in engine.docs if doc.index not in done], lambda d: d.length)
-        team.for_each(engine.stream(left, **how), take)
-        team.each(save)
+        left = ranks.partition(
+            [doc for doc in engine.docs if doc.index not in done], lambda d: d.length
+        )
+        ranks.for_each(engine.stream(left, **how), take)
+        ranks.all_gather(save)
         for others in found.values():
             for key, term in others.items():
                 add_term(sums, key, term)
-        team.add_up(sums, device)
+        ranks.all_reduce(sums, device)
         return sums
 
     def fixed(self, name: str, make: Callable[[], Sums]) -> Sums:
         """What rank 0 makes, once for all ranks and restarts: eigenvectors' signs are arbitrary."""
-        team, folder, device = self.engine.team, self.folder, self.engine.schema.like.device
-        if folder and team.first(folder.file(name).exists):
+        ranks, folder, device = self.engine.ranks, self.folder, self.engine.schema.like.device
+        if folder and ranks.on_first(folder.file(name).exists):
             return {key: t.to(device, copy=True) for key, t in folder.get(name)[0].items()}
         tensors = make()
-        if team.rank:
+        if ranks.rank:
             tensors = {}
         if folder:
-            team.first(lambda: folder.put(name, tensors, {}))
-            for spent in () if team.rank else folder.names("sums-"):
+            ranks.on_first(lambda: folder.put(name, tensors, {}))
+            for spent in () if ranks.rank else folder.names("sums-"):
                 folder.file(spent).unlink()
-            team.each(lambda: None)
-        team.add_up(tensors, device)
+            ranks.barrier()
+        ranks.all_reduce(tensors, device)
         return tensors
 
 

@@ -12,9 +12,11 @@ from gramtorch import predictors
 from gramtorch.data.documents import Document
 from gramtorch.job import sinks, streaming, tiling
 from gramtorch.job.features import Features
+from gramtorch.job.options import JobSettings
+from gramtorch.passes.budget import Needs
 from gramtorch.passes.gradients import Factors, Gradients
 from gramtorch.preconditioners.frozen import Preconditioner
-from gramtorch.prediction.training import Trainee
+from gramtorch.prediction.training import FineTuner
 
 _TRIAL_RATE = 1e-3
 
@@ -27,31 +29,34 @@ class Linear(NamedTuple):
 
 
 def linearise(
-    trainee: Trainee, subsets: list[list[int]], losses: Tensor, spare: int
+    tuner: FineTuner, subsets: list[list[int]], losses: Tensor, spare: int
 ) -> Iterator[Linear]:
     """For each subset in turn. The caller may move the model, and hold `spare` vectors."""
-    engine, start = trainee.engine, trainee.start
+    engine, start = tuner.engine, tuner.start
     # Each subset has a gradient and a move, and each of those a copy in the features' order.
-    engine.budget.reserve((spare + 6) * start.nbytes, "copies of the weights")
-    count = max(min(engine.budget.room // (8 * start.nbytes), len(subsets)), 1)
-    engine.budget.room -= 4 * (count - 1) * start.nbytes
-    if trainee.recipe.optimizer == "sgd":
-        engine.budget.set_aside(48 * max(map(len, subsets)) ** 2, "the largest subset's Gram")
-    held = engine.gather(engine.docs) if engine.budget.holds(engine.docs, beside=0) else None
-    if held:
-        engine.budget.room -= sum(map(engine.schema.nbytes, engine.docs))
+    budget = engine.budget.reserving((spare + 6) * start.nbytes, "copies of the weights")
+    count = max(min(budget.room // (8 * start.nbytes), len(subsets)), 1)
+    budget = budget.minus(4 * (count - 1) * start.nbytes)
+    if tuner.recipe.optimizer == "sgd":
+        budget = budget.providing(
+            Needs("the largest subset's Gram", 48 * max(map(len, subsets)) ** 2)
+        )
+    everything = sum(map(engine.schema.nbytes, engine.docs))
+    held = engine.within(budget).gather(engine.docs) if everything <= budget.room else None
+    tuner.restrict(budget.minus(everything) if held else budget)
+    engine = tuner.engine
 
     def batches(docs: Sequence[Document]) -> Iterable[Gradients]:
-        trainee.move_to(start)
+        tuner.move_to(start)
         return [held] if held else engine.stream(docs)
 
     for first in range(0, len(subsets), count):
         group = subsets[first : first + count]
         used = [engine.docs[i] for i in sorted({i for members in group for i in members})]
         weights = [start.new_full((len(own),), 1 / len(own)) for own in group]
-        if trainee.recipe.optimizer == "sgd":
-            trainee.move_to(start)
-            weights += _flow_weights(trainee, group, used, held, losses)
+        if tuner.recipe.optimizer == "sgd":
+            tuner.move_to(start)
+            weights += _flow_weights(tuner, group, used, held, losses)
         mix = start.new_zeros(len(weights), len(engine.docs))
         for row, own, shares in zip(mix, group * 2, weights, strict=False):
             row.index_add_(0, torch.tensor(own, device=row.device), shares)
@@ -63,7 +68,7 @@ def linearise(
         if not len(moves):
             moves = torch.empty_like(gradients)
             for own, gradient, move in zip(group, gradients, moves, strict=True):
-                move.copy_(_saturated_move(trainee, gradient, _size(losses[own])))
+                move.copy_(_saturated_move(tuner, gradient, _size(losses[own])))
         changes = start.new_empty(len(group), len(engine.docs))
         for batch in batches(engine.docs):
             changes[:, [doc.index for doc in batch.docs]] = _slopes(moves, batch)
@@ -75,19 +80,19 @@ def _size(losses: Tensor) -> Tensor:
 
 
 def _flow_weights(
-    trainee: Trainee,
+    tuner: FineTuner,
     group: list[list[int]],
     used: list[Document],
     held: Gradients | None,
     losses: Tensor,
 ) -> Iterator[Tensor]:
     """How much of each member's gradient SGD adds to the weights, as in `predictors.flow`."""
-    engine = trainee.engine
-    features = Features(engine, Preconditioner("identity", {}))
+    engine = tuner.engine
+    features = Features(engine, Preconditioner("identity", {}), JobSettings())
 
     def gram_of(docs: list[Document]) -> tuple[Tensor, dict[int, int]]:
         places = {doc.index: i for i, doc in enumerate(docs)}
-        if held and engine.budget.holds(docs, beside=0):
+        if held and sum(map(engine.schema.nbytes, docs)) <= engine.budget.room:
             rows = [i for i, doc in enumerate(held.docs) if doc.index in places]
             tiles = streaming.in_memory(features, held.select(rows), None)
         else:
@@ -96,14 +101,14 @@ def _flow_weights(
             tile._replace(rows=[places[i] for i in tile.rows], cols=[places[i] for i in tile.cols])
             for tile in tiles
         )
-        shape = sinks.Shape(len(docs), len(docs), [""], trainee.start)
+        shape = sinks.Shape(len(docs), len(docs), [""], tuner.start)
         return sinks.table(shape, renumbered)[""], places
 
     shared = gram_of(used) if len(used) <= tiling.BAND_DOCS else None
     for members in group:
         gram, places = shared or gram_of([engine.docs[i] for i in set(members)])
         rows = [places[i] for i in members]
-        time = trainee.recipe.lr * trainee.recipe.steps / len(members)
+        time = tuner.recipe.lr * tuner.recipe.steps / len(members)
         decay = to_float64(gram[rows][:, rows]) * time / float(_size(losses[members]))
         ones = decay.new_ones(len(rows))
         yield -time * predictors.filtered(decay, ones, predictors.flow_filter).to(gram.dtype).to(
@@ -111,16 +116,16 @@ def _flow_weights(
         )
 
 
-def _saturated_move(trainee: Trainee, gradient: Tensor, loss: Tensor) -> Tensor:
+def _saturated_move(tuner: FineTuner, gradient: Tensor, loss: Tensor) -> Tensor:
     """Under a fixed gradient these optimizers repeat their first step, until the loss is spent."""
-    trainee.move_to(trainee.start)
-    trainee.set_gradient(gradient)
+    tuner.move_to(tuner.start)
+    tuner.set_gradient(gradient)
     # A tiny step would be lost in the rounding of the weights, and the move is linear in the rate.
-    for optimizer in trainee.optimizers():
+    for optimizer in tuner.optimizers():
         optimizer.param_groups[0]["lr"] = _TRIAL_RATE
         optimizer.step()
-    time = trainee.recipe.lr * trainee.recipe.steps
-    move = trainee.move(trainee.start, trainee.weights()) * (time / _TRIAL_RATE)
+    time = tuner.recipe.lr * tuner.recipe.steps
+    move = tuner.move(tuner.start, tuner.weights()) * (time / _TRIAL_RATE)
     return move * predictors.flow_filter(-(gradient * move).sum() / loss)
 
 

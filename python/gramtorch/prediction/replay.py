@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from gramkernels.memory import to_float64
-from gramtorch.models import structure
+from gramtorch.models import peft
+from gramtorch.passes.budget import Needs
 from gramtorch.passes.collector import Receiver
-from gramtorch.prediction.training import Trainee
+from gramtorch.prediction.training import FineTuner
 
 _FIRST_STRIDE, _GROWTH = 0.58, 1.18  # The first strides are short: they set Adam's scale.
 _MOST_PARTS = 8
@@ -37,38 +38,39 @@ def strides(steps: int, count: int) -> list[float]:
     return [1 + (steps - count) * share / sum(shape) for share in shape]
 
 
-def make_room_for_signals(trainee: Trainee, subsets: Sequence[Sequence[int]]) -> None:
+def replay_needs(tuner: FineTuner, subsets: Sequence[Sequence[int]]) -> Needs:
     """Riemannion's replay holds x and dy of every adapted layer for a whole subset."""
-    if trainee.recipe.optimizer == "riemannion":
-        engine = trainee.engine
-        width = sum(a[0].numel() + len(b) for a, b, _ in structure.lora_pairs(engine.model))
-        tokens = max(sum(engine.docs[i].length for i in set(own)) for own in subsets)
-        nbytes = tokens * width * engine.schema.dtype.itemsize
-        engine.budget.set_aside(nbytes * 5 // 4, "the signals of the largest subset's replay")
+    if tuner.recipe.optimizer != "riemannion":
+        return Needs()
+    engine = tuner.engine
+    width = sum(a[0].numel() + len(b) for a, b, _ in peft.lora_pairs(engine.model))
+    tokens = max(sum(engine.docs[i].length for i in set(own)) for own in subsets)
+    nbytes = tokens * width * engine.schema.dtype.itemsize
+    return Needs("the signals of the largest subset's replay", nbytes * 5 // 4)
 
 
 def replay(
-    trainee: Trainee, members: Sequence[int], gradient: Tensor, count: int
+    tuner: FineTuner, members: Sequence[int], gradient: Tensor, count: int
 ) -> Iterator[float]:
     """Move the model to about where the run ends, from its first `gradient` and `count` more.
 
     For each of those it yields the gradient's relative change, were it to go on to the run's end.
     """
-    trainee.move_to(trainee.start)
-    name, steps = trainee.recipe.optimizer, trainee.recipe.steps
+    tuner.move_to(tuner.start)
+    name, steps = tuner.recipe.optimizer, tuner.recipe.steps
     if name == "riemannion":
-        _replay_products(trainee, members, strides(steps, min(count, steps)))
+        _replay_products(tuner, members, strides(steps, min(count, steps)))
         return
-    stabilised, optimizers = _Stabilised(trainee), trainee.optimizers()
+    stabilised, optimizers = _Stabilised(tuner), tuner.optimizers()
     lengths, first = strides(steps, min(count + 1, steps)), gradient
     for k, (length, following) in enumerate(itertools.pairwise([*lengths, 1])):
         if k:
-            if not math.isfinite(trainee.backward(members)):
+            if not math.isfinite(tuner.backward(members)):
                 return
-            gradient = trainee.gradient()
+            gradient = tuner.gradient()
             yield float((gradient - first).norm() / first.norm()) * steps / sum(lengths[:k])
         if name == "muon":  # Its steps have a fixed size, so they cannot blow up.
-            trainee.set_gradient(gradient)
+            tuner.set_gradient(gradient)
             _long_step(optimizers, length)
         else:
             with torch.autocast(gradient.device.type, enabled=False):
@@ -86,17 +88,17 @@ def _long_step(optimizers: Sequence[torch.optim.Optimizer], length: float) -> No
         optimizer.step()
 
 
-def _replay_products(trainee: Trainee, members: Sequence[int], lengths: list[float]) -> None:
+def _replay_products(tuner: FineTuner, members: Sequence[int], lengths: list[float]) -> None:
     """A small product turns its row space with every step, even while its gradient G stays fixed.
 
     So a stride holds G = dyᵀ x, not the factors' gradients, and takes several steps on it.
     """
-    optimizers, pairs = trainee.optimizers(), list(structure.lora_pairs(trainee.engine.model))
+    optimizers, pairs = tuner.optimizers(), list(peft.lora_pairs(tuner.engine.model))
     for length in lengths:
         signals = _Signals()
-        if not math.isfinite(trainee.backward(members, signals)):
+        if not math.isfinite(tuner.backward(members, signals)):
             return
-        products = [signals.of(pair, trainee.engine.route.loss.scale) for pair in pairs]
+        products = [signals.of(pair, tuner.engine.route.loss.scale) for pair in pairs]
         parts = min(round(length), _MOST_PARTS) if all(products) else 1
         for part in range(parts):
             for (a, b, scale), (dy, x) in zip(pairs, products, strict=True) if part else ():
@@ -119,16 +121,16 @@ class _Signals(Receiver):
         super().add_factors(param, left, right, bounds)
         self._seen[param].append((left, right))
 
-    def of(self, pair: structure.LoraPair, loss_scale: float) -> tuple[Tensor, ...]:
+    def of(self, pair: peft.LoraPair, loss_scale: float) -> tuple[Tensor, ...]:
         """dy and x, or nothing for a pair that no linear tap sees."""
         sides = (
             [dy for dy, _ in self._seen.pop(pair.b, [])],
             [x for _, x in self._seen.pop(pair.a, [])],
         )
-        wide = torch.promote_types(pair.a.dtype, torch.float32)
+        dtype = torch.promote_types(pair.a.dtype, torch.float32)
         if not all(sides):
             return ()
-        dy, x = (torch.cat(side).to(wide) for side in sides)
+        dy, x = (torch.cat(side).to(dtype) for side in sides)
         return dy.div_(loss_scale), x
 
 
@@ -149,11 +151,11 @@ class _Mean:
 class _Stabilised:
     """SGD and Adam."""
 
-    def __init__(self, trainee: Trainee) -> None:
-        self._trainee, self._lr = trainee, trainee.recipe.lr
-        self._adam = trainee.recipe.optimizer == "adam"
-        self._weights, self._point = trainee.start, trainee.start
-        self._momentum, self._squares = _Mean(trainee.start), _Mean(trainee.start)
+    def __init__(self, tuner: FineTuner) -> None:
+        self._trainee, self._lr = tuner, tuner.recipe.lr
+        self._adam = tuner.recipe.optimizer == "adam"
+        self._weights, self._point = tuner.start, tuner.start
+        self._momentum, self._squares = _Mean(tuner.start), _Mean(tuner.start)
         self._last: tuple[Tensor, Tensor] | None = None
         self._secants: deque[tuple[Tensor, Tensor]] = deque(maxlen=_SECANTS)
         self._sharpness = 0.0

@@ -5,18 +5,20 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from gramkernels.memory import to_float64
 from gramtorch.data.documents import Docs
-from gramtorch.models import structure
+from gramtorch.models import peft, structure
+from gramtorch.optim.muon import FlatMuon
 from gramtorch.optim.riemannion import Riemannion
+from gramtorch.passes.budget import Budget
 from gramtorch.passes.collector import Receiver
 from gramtorch.passes.engine import Engine, open_engine
+from gramtorch.passes.options import Settings
 
 OPTIMIZERS = ("sgd", "adam", "muon", "riemannion")
 _MOST_STEPS = 10_000_000
@@ -45,7 +47,7 @@ def check_rate(name: str, value: float) -> None:
         raise ValueError(f"{name}: expected a finite number >= 0, got {value}")
 
 
-class Trainee:
+class FineTuner:
     """A model's trainable weights as one vector, and its documents' losses."""
 
     def __init__(self, engine: Engine, recipe: Recipe) -> None:
@@ -55,6 +57,10 @@ class Trainee:
         self.optimizers()  # Riemannion puts each pair in its own form, with the same product.
         self.start = self.weights()
 
+    def restrict(self, budget: Budget) -> None:
+        """Run later passes within this budget."""
+        self.engine = self.engine.within(budget)
+
     def optimizers(self) -> list[torch.optim.Optimizer]:
         """New ones. Muon leaves all but the hidden matrices to Adam."""
         name, lr, model = self.recipe.optimizer, float(self.recipe.lr), self.engine.model
@@ -62,13 +68,11 @@ class Trainee:
             return [torch.optim.SGD(self.params, lr, foreach=True)]
         if name == "riemannion":
             return [Riemannion(model, lr)]
-        embeddings = structure.embedding_weights(model)
-        hidden = (p for p in self.params if p.ndim == 2 and p not in embeddings)
-        matrices = dict.fromkeys(hidden if name == "muon" else ())
+        matrices = dict.fromkeys(structure.muon_weights(model) if name == "muon" else ())
         others = [param for param in self.params if param not in matrices]
         found: list[torch.optim.Optimizer] = []
         if matrices:
-            found.append(torch.optim.Muon(list(matrices), lr, weight_decay=0))
+            found.append(FlatMuon(list(matrices), lr))
         if others:
             found.append(torch.optim.Adam(others, lr, foreach=True))
         return found
@@ -130,7 +134,7 @@ class Trainee:
             own, old, new = (
                 dict(zip(self.params, self.split(v), strict=True)) for v in (change, origin, target)
             )
-            for a, b, _ in structure.lora_pairs(self.engine.model):
+            for a, b, _ in peft.lora_pairs(self.engine.model):
                 moves = _tangent(*(side[p].flatten(1) for side in (old, new) for p in (a, b)))
                 for param, part in zip((a, b), moves, strict=True):
                     own[param].copy_(part.view(param.shape).to(change.dtype))
@@ -145,12 +149,14 @@ def _tangent(a: Tensor, b: Tensor, new_a: Tensor, new_b: Tensor) -> tuple[Tensor
 
 
 @contextmanager
-def open_trainee(model: nn.Module, docs: Docs, recipe: Recipe, **options: Any) -> Iterator[Trainee]:
-    """`options` are those of `open_engine`."""
-    with open_engine(model, docs, **options) as engine:
+def open_fine_tuner(
+    model: nn.Module, docs: Docs, recipe: Recipe, settings: Settings
+) -> Iterator[FineTuner]:
+    """Yield a fine-tuner, and afterwards put the model's weights back."""
+    with open_engine(model, docs, None, replace(settings, progress=None)) as engine:
         saved = {block.param: block.param.detach().clone() for block in engine.schema}
         try:
-            yield Trainee(engine, recipe)
+            yield FineTuner(engine, recipe)
         finally:
             with torch.no_grad():
                 for param, value in saved.items():

@@ -1,7 +1,7 @@
 """Scores the predictors on retraining runs, at each horizon that the runs recorded."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from gramtorch import predictors
 from gramtorch.data.documents import Docs
 from gramtorch.job import api
 from gramtorch.passes.engine import open_engine
+from gramtorch.passes.options import PassOptions, Settings
 from gramtorch.prediction.forecast import predict
 from gramtorch.prediction.runs import Runs
 from gramtorch.scores.lds import LDS, lds
@@ -22,7 +23,7 @@ class Horizon(NamedTuple):
     steps: int
     scores: dict[str, LDS]
     gains: dict[str, LDS]  # over the fixed ridge
-    sweep: list[float]  # the ridge's score at each of LAMBDAS
+    by_lambda: list[float]  # the ridge's score at each of LAMBDAS
     chosen_lambda: float
     method: str  # what `predict` did
     error: float  # of `predict`, relative to the size of the changes
@@ -38,16 +39,15 @@ def validate(
     protocol: str = "within",
     first: int = 1,
     others: Callable[[int], Mapping[str, Tensor]] = lambda steps: {},
-    **options: Any,
+    **options: Unpack[PassOptions],
 ) -> list[Horizon]:
     """From `first` steps on. `others` gives more predictions to score at a number of steps.
 
     λ₀ is chosen on the first half of the runs, and only the second half is scored.
     """
     optimizer, lr, subsets = runs.config["optimizer"], runs.config["lr"], runs.subsets
-    options = {"reduction": "mean", "loss_fn": None, "memory": None, "truncate": False} | options
     gram = api.gram(model, docs, precond=preconditioner_of(optimizer), **options).cpu()
-    with open_engine(model, docs, **options) as engine:
+    with open_engine(model, docs, None, Settings.of("validate", PassOptions, options)) as engine:
         loss = float(engine.losses(engine.docs).abs().mean())
     path, half = predictors.ridge(gram, subsets, LAMBDAS), len(subsets) // 2
     scored = slice(half if protocol == "trak" else 0, None)
@@ -64,8 +64,17 @@ def validate(
             continue
         plan: dict[str, Any] = {"lr": lr, "steps": steps}
         chosen = predictors.choose_lambda(gram, subsets[:half], observed[:half], LAMBDAS.flip(0))
-        run = {"optimizer": optimizer, **plan, **options}
-        ours = predict(model, docs, subsets, details=True, budget=budget, **run)
+        ours = predict(
+            model,
+            docs,
+            subsets,
+            optimizer=optimizer,
+            lr=lr,
+            steps=steps,
+            budget=budget,
+            details=True,
+            **options,
+        )
         table = {
             "column sum": predictors.column_sum(gram, subsets),
             FIXED: predictors.ridge(gram, subsets),

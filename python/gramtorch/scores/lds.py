@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from gramkernels import Subsets
 from gramkernels.checks import check_finite, check_float
-from gramkernels.ops.ridge import Subsets
 from gramtorch.scores.subsets import outside
 
 _RANKED_AT_ONCE = 1 << 17

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from gramkernels import ridge_path
+from gramkernels import Lambdas, Subsets, ridge_path
 from gramkernels.checks import check_non_negative
-from gramkernels.ops.ridge import Lambdas, Subsets
 
 
 class RidgePath(nn.Module):

@@ -5,20 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from gramkernels.ops.ridge import Subsets, flatten_subsets, read_subsets
-
-
-def as_lists(subsets: Subsets, count: int) -> list[list[int]]:
-    """Each subset's indices among `count` documents, checked."""
-    members, bounds = read_subsets(*flatten_subsets(subsets), count)
-    if len(bounds) == 1:
-        raise ValueError("subsets: expected at least one subset, got none")
-    return [part.tolist() for part in members.tensor_split(bounds[1:-1])]
+from gramkernels import Subsets, subset_lists
 
 
 def outside(subsets: Subsets, count: int) -> Tensor:
     """(K, count): where a document is not in the subset."""
-    lists = as_lists(subsets, count)
+    lists = subset_lists(subsets, count)
     mask = torch.ones(len(lists), count, dtype=torch.bool, device="cpu")
     for row, members in zip(mask, lists, strict=True):
         row[members] = False

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gramkernels import backend_for
-from gramkernels.layers.attention import Packing, causal_attention, has_kernel
+from gramkernels.layers.attention import Packing, causal_attention, has_attention_kernel
 from tests.support.layers import TOLERANCE, assert_same_gradients
 
 BOUNDS = [0, 1, 1, 34, 50, 211]
@@ -32,7 +32,7 @@ def check(device, dtype, heads, key_heads, size, scale, slack=1, **limits):
         inputs,
         slack * TOLERANCE[dtype],
     )
-    return has_kernel(*inputs[:2], **limits)
+    return has_attention_kernel(*inputs[:2], **limits)
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "size"), [(1, 1, 1), (6, 2, 64), (3, 3, 21)])

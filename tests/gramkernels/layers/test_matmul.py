@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gramtorch
-from gramkernels.layers import matmul
+from gramkernels.backends import blas
 from tests.support.layers import error
 from tests.support.models import documents, loop_gram, lora_model
 
@@ -14,8 +14,9 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 PROGRAM = """
 import psutil, torch
 from gramkernels.memory import release
+from gramkernels.backends import blas
 from gramkernels.layers import matmul
-matmul.ONEDNN, linear = True, matmul.linear
+blas.ONEDNN, linear = True, matmul.linear
 x, weight = torch.randn(700, 256), torch.randn(256, 256)
 linear(x, weight)
 release()
@@ -35,7 +36,7 @@ def test_memory_does_not_grow_with_the_number_of_shapes():
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_either_library_gives_the_loops_gram(monkeypatch, onednn, kind):
-    monkeypatch.setattr(matmul, "ONEDNN", onednn)
+    monkeypatch.setattr(blas, "ONEDNN", onednn)
     model, docs = lora_model(kind), documents()
     expected = loop_gram(model, docs)
     assert error(gramtorch.gram(model, docs), expected) < 1e-5

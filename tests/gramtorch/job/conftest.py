@@ -1,6 +1,7 @@
 import pytest
 
 from gramtorch.job import planner, tiling
+from gramtorch.passes import budget
 
 
 @pytest.fixture
@@ -12,6 +13,6 @@ def force(monkeypatch):
         monkeypatch.setattr(planner, "choose", lambda *arguments: plan)
 
     monkeypatch.setattr(tiling, "BAND_DOCS", 4)
-    monkeypatch.setattr(tiling, "_PANEL_BYTES", 20_000)
-    monkeypatch.setattr(tiling, "_GPU_PANEL_BYTES", 20_000)
+    monkeypatch.setattr(budget, "_PANEL_BYTES", 20_000)
+    monkeypatch.setattr(budget, "_GPU_PANEL_BYTES", 20_000)
     return choose

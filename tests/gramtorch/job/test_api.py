@@ -55,7 +55,7 @@ def test_order_padding_and_batching_change_nothing(monkeypatch, order, left, tok
         }
         for doc in (DOCS[i] for i in order)
     ]
-    monkeypatch.setitem(budget._BATCH_TOKENS, "cpu", tokens)
+    monkeypatch.setattr(budget, "_CPU_BATCH_TOKENS", tokens)
     monkeypatch.setattr(budget, "_GPU_BATCH_TOKENS", tokens)
     assert error(gramtorch.gram(model, padded), loop_gram(model, DOCS)[order][:, order]) < 1e-5
 

@@ -6,8 +6,10 @@ import torch
 
 import gramtorch
 from gramtorch.data import documents as reading
+from gramtorch.files import space
 from gramtorch.files.gramfile import GramFile
-from gramtorch.job import planner, run
+from gramtorch.job import run
+from gramtorch.passes import available, budget
 from tests.support.layers import error
 from tests.support.models import base_model, documents, inner_products, loop_gradients, lora_model
 
@@ -37,7 +39,7 @@ def test_every_plan_takes_every_option(force, keep, precond, kind):
     model, options = make().double(), {"precond": precond, "cosine": True, "by": "layer"}
     expected = gramtorch.gram(model, DOCS, **options)
     force(keep)
-    found = gramtorch.gram(model, DOCS, memory=2 * run.budget.parse_bytes(memory), **options)
+    found = gramtorch.gram(model, DOCS, memory=2 * available.parse_bytes(memory), **options)
     assert list(found) == list(expected)
     assert all(error(found[key], expected[key]) < 1e-5 for key in expected)
 
@@ -155,13 +157,13 @@ def test_a_job_that_cannot_fit_is_refused_before_any_batch(tmp_path, monkeypatch
     model, done = lora_model(), []
     with pytest.raises(MemoryError, match="4,000,000,000,000 bytes for the result"):
         gramtorch.gram(model, DOCS * 100_000, precond="adam", memory="3MB", progress=done.append)
-    monkeypatch.setattr(planner, "free_disk", lambda path: 300)
+    monkeypatch.setattr(space, "free_disk", lambda path: 300)
     with pytest.raises(OSError, match=r"expected 148,680 bytes of free disk space .* got 300"):
         gramtorch.gram(model, DOCS, store=tmp_path / "store", progress=done.append)
     with pytest.raises(OSError, match="expected 400 bytes of free disk space"):
         gramtorch.write_gram(tmp_path / "gram", model, DOCS, progress=done.append)
     assert gramtorch.plan(model, DOCS * 20, memory="1MB").keep == "recompute"
-    monkeypatch.setattr(run.budget, "_SLACK", 0)
+    monkeypatch.setattr(budget, "_SLACK", 0)
     with pytest.raises(MemoryError, match="the longest document's activations"):
         gramtorch.gram(model, DOCS, memory="0.1MB", progress=done.append)
     assert (done, list(tmp_path.iterdir())) == ([], [])

@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gramtorch
-from gramtorch.job import planner
+from gramtorch.files import space
 from tests.support.models import base_model, documents, with_lora
 
 pytestmark = pytest.mark.cpu_default
@@ -84,7 +84,7 @@ def test_any_function_on_any_plan(name, seed, tmp_path, monkeypatch):
     model = with_lora(model, r=draw.choice([16, 48]))
     docs = documents([draw.randint(100, 400), *(draw.randint(4, 24) for _ in range(50))])
     if seed:  # With no disk, gradients that do not fit are computed again.
-        monkeypatch.setattr(planner, "is_memory", lambda path: True)
+        monkeypatch.setattr(space, "is_memory", lambda path: True)
     found = peak(lambda **options: FUNCTIONS[name](model, docs, tmp_path, **options), budget)
     assert found is None or found <= 1.25
     if name == "gram" and found:

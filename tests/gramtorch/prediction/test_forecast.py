@@ -37,14 +37,14 @@ def test_a_gentle_run_takes_the_gram_and_is_right_in_nats(make, optimizer):
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_long_run_is_replayed_within_its_budget(optimizer, monkeypatch):
-    model, steps, backward = fresh_model(), [], training.Trainee.backward
+    model, steps, backward = fresh_model(), [], training.FineTuner.backward
     run = {
         "optimizer": optimizer,
         "lr": {"sgd": 0.03, "muon": 1e-3}.get(optimizer, 4e-4),
         "steps": 64,
     }
     truth = retrain(model, DOCS, SUBSETS, **run)
-    monkeypatch.setattr(training.Trainee, "backward", lambda *a: steps.append(1) or backward(*a))
+    monkeypatch.setattr(training.FineTuner, "backward", lambda *a: steps.append(1) or backward(*a))
     alone = predict(model, DOCS, SUBSETS, budget=0, details=True, **run)
     assert (alone.methods, steps) == (["gram, unchecked"] * 2, [])
     found = predict(model, DOCS, SUBSETS, details=True, **run)
@@ -109,8 +109,8 @@ def test_strides_start_short_and_take_their_gradients_a_little_way_in():
     options = {"reduction": "mean", "memory": None, "truncate": False}
     options["loss_fn"] = lambda model, batch: -model(batch["x"])
     recipe = training.Recipe("sgd", 1.0, 100)
-    with training.open_trainee(model, [{"x": [1.0]}], recipe, **options) as trainee:
-        for _ in replay.replay(trainee, [0], -torch.ones(1), 6):
+    with training.open_fine_tuner(model, [{"x": [1.0]}], recipe, **options) as tuner:
+        for _ in replay.replay(tuner, [0], -torch.ones(1), 6):
             points.append(model.weight.item())
         assert model.weight.item() == pytest.approx(100)
     lengths = torch.tensor(replay.strides(100, 7))

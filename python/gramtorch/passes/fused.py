@@ -11,16 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gramkernels.layers.gates import gated
-from gramkernels.layers.norms import rms_norm
-from gramkernels.layers.rotary import rotate
+from gramkernels.layers import gated, rms_norm, rotate
 from gramtorch.models import stock
 from gramtorch.models.patching import is_patched
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 
 
-def fused_forwards(model: nn.Module) -> Forwards:
+def fused_layers(model: nn.Module) -> Forwards:
     found: Forwards = {}
     rewritten: dict[type, FunctionType] = {}
     module: Any

@@ -1,4 +1,4 @@
-"""The lean pass's stand-ins for each family's layers, with plain torch behind them on a CPU."""
+"""The fused pass's stand-ins for each family's layers, with plain torch behind them on a CPU."""
 
 import pytest
 
@@ -14,10 +14,10 @@ DOCS = documents()
 @pytest.mark.parametrize("eager", [False, True], ids=["default", "eager"])
 def test_every_family_keeps_its_route(name, eager, monkeypatch, routes):
     monkeypatch.setattr(route, "backend_for", lambda tensor: "triton")
-    monkeypatch.setattr(attention, "has_kernel", lambda *tensors, **limits: True)
+    monkeypatch.setattr(attention, "has_attention_kernel", lambda *tensors, **limits: True)
     model = lora_model(name)
     if eager:
         model.set_attn_implementation("eager")
     assert error(gramtorch.gram(model, DOCS), loop_gram(model, DOCS)) < 1e-5
     assert routes[0].name == ARCHITECTURES[name][0]
-    assert routes[0].name != "packed" or routes[0].lean is not None
+    assert routes[0].name != "packed" or routes[0].fused is not None

@@ -1,0 +1,76 @@
+"""The options of every function that runs a model, and the settings object made from them."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypedDict
+
+from torch import Tensor
+
+LossFn = Callable[[Any, dict[str, Tensor]], Tensor]
+Progress = Callable[[int], object]
+
+
+class PassOptions(TypedDict, total=False):
+    """Keyword arguments that say how documents pass through the model.
+
+    Attributes:
+        reduction: whether a loss over tokens is their "mean" (the default) or their "sum".
+        loss_fn: replaces the model's own loss. `loss_fn(model, batch)` gets a dict of padded
+            tensors, and returns one loss per document.
+        memory: the bytes that the job may use beyond the model, or a size such as "4GiB". The
+            default is 70% of what is free.
+        truncate: cut documents to the model's context. By default a longer one is refused.
+        precision: "float32" gives the answer of `model.float()` while frozen weights stay in 16
+            bits. By default the model computes in its own types.
+        progress: called with the number of documents in each batch that this rank finishes.
+    """
+
+    reduction: Literal["mean", "sum"]
+    loss_fn: LossFn | None
+    memory: int | str | None
+    truncate: bool
+    precision: Literal["float32"] | None
+    progress: Progress | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`PassOptions`, checked and with their defaults. It is made once per call, and passed down."""
+
+    reduction: str = "mean"
+    loss_fn: LossFn | None = None
+    memory: int | str | None = None
+    truncate: bool = False
+    precision: str | None = None
+    progress: Progress | None = None
+
+    @classmethod
+    def of(cls, function: str, accepted: type, options: Mapping[str, Any]) -> Self:
+        """Check the keyword arguments of a `function` against the TypedDict of those it accepts."""
+        known = list(accepted.__annotations__)
+        for name in options:
+            if name not in known:
+                close = difflib.get_close_matches(name, known, 1, 0.75)
+                hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
+                raise TypeError(f"{function}() has no option {name!r}. {hint}")
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        check_choice("reduction", self.reduction, "mean", "sum")
+        check_choice("precision", self.precision, "float32", None)
+        check_choice("truncate", self.truncate, True, False)
+        for name, function in ("loss_fn", self.loss_fn), ("progress", self.progress):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name}: expected a function, got {function!r:.60}")
+        if self.loss_fn is not None and self.reduction != "mean":
+            raise ValueError(
+                "reduction: expected none beside loss_fn, which it would not change. "
+                "Take the sum inside loss_fn."
+            )
+
+
+def check_choice(name: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        listed = f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}"
+        raise ValueError(f"{name}: expected {listed}, got {value!r}")

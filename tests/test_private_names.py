@@ -1,0 +1,122 @@
+"""The private and undocumented names of torch, transformers and PEFT that the source uses.
+
+When a new release moves one, its test here fails by name. Search the source for that name.
+"""
+
+import ast
+import operator
+import pkgutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+from tests.support.models import base_model, lora_model
+
+ROOT = Path(__file__).parents[1]
+
+#: Names within a module.
+IMPORTED = [
+    "torch:_C._SetExcludeDispatchKeyGuard",
+    "torch:_C._disabled_torch_function_impl",
+    "torch:_C.DispatchKey.AutogradFunctionality",
+    "torch:_foreach_lerp_",
+    "torch:Tensor._make_wrapper_subclass",
+    "torch:ops.aten.mm.default._schema.is_mutable",
+    "torch:ops.mkldnn._linear_pointwise",
+    "torch.autograd.forward_ad:_current_level",
+    "torch.optim.adamw:adamw",
+    "torch.utils._pytree:tree_map_only",
+    "torch.utils.weak:WeakTensorKeyDictionary",
+    "transformers:Trainer.get_decay_parameter_names",
+    "transformers.masking_utils:causal_mask_function",
+    "transformers.masking_utils:sliding_window_causal_mask_function",
+    "transformers.modeling_utils:PreTrainedModel.is_backend_compatible",
+    "transformers.models.gemma.modeling_gemma:GemmaRMSNorm._norm",
+    "transformers.models.gemma2.modeling_gemma2:eager_attention_forward",
+    "transformers.models.llama.modeling_llama:LlamaMLP",
+    "transformers.models.llama.modeling_llama:LlamaRMSNorm",
+    "transformers.models.llama.modeling_llama:apply_rotary_pos_emb",
+    "transformers.models.llama.modeling_llama:eager_attention_forward",
+    "transformers.models.olmo2.modeling_olmo2:Olmo2RMSNorm",
+    "transformers.models.phi3.modeling_phi3:Phi3MLP",
+    "transformers.pytorch_utils:Conv1D",
+    "peft.tuners.lora.layer:Linear",
+    "peft.tuners.lora.layer:LoraLayer",
+    "peft.tuners.lora.layer:ParamWrapper",
+    "peft.tuners.tuners_utils:BaseTunerLayer",
+    "peft.utils.other:ModulesToSaveWrapper",
+]
+
+#: Attributes of an object: how to make one, and the names.
+ATTRIBUTES = {
+    "torch.nn.Module": (
+        torch.nn.Module,
+        "_parameters _buffers _modules _non_persistent_buffers_set _forward_hooks "
+        "_forward_pre_hooks _backward_hooks _backward_pre_hooks",
+    ),
+    "torch.Tensor": (lambda: torch.ones(1), "_base _version _post_accumulate_grad_hooks"),
+    "a slice's autograd node": (
+        lambda: torch.ones(2, requires_grad=True)[1:].grad_fn,
+        "_saved_dim _saved_start",
+    ),
+    "a compiled module": (lambda: torch.compile(torch.nn.Module()), "_orig_mod"),
+    "a module that accelerate has placed": (
+        lambda: add_hook_to_module(torch.nn.Linear(1, 1), AlignDevicesHook("cpu")),
+        "_old_forward _hf_hook.offload _hf_hook.no_grad",
+    ),
+    "a transformers configuration": (
+        lambda: base_model().config,
+        "_attn_implementation _attn_implementation_internal",
+    ),
+    "a LoRA layer": (
+        lambda: next(m for m in lora_model().modules() if isinstance(m, peft.tuners.lora.Linear)),
+        "lora_A lora_B lora_embedding_A lora_embedding_B lora_variant scaling r merged "
+        "disable_adapters active_adapters get_base_layer",
+    ),
+}
+
+#: Keyword arguments of `transformers.utils.cached_file`.
+KEYWORDS = ["_raise_exceptions_for_missing_entries", "_raise_exceptions_for_connection_errors"]
+
+
+@pytest.mark.parametrize("name", IMPORTED)
+def test_a_name_is_still_in_its_module(name):
+    assert pkgutil.resolve_name(name) is not None
+
+
+@pytest.mark.parametrize("owner", ATTRIBUTES)
+def test_an_object_still_has_its_attributes(owner):
+    make, names = ATTRIBUTES[owner]
+    assert len(operator.attrgetter(*names.split(), "__class__")(make())) > 1
+
+
+@pytest.mark.parametrize("name", KEYWORDS)
+def test_cached_file_still_takes_its_keywords(name):
+    assert name in transformers.utils.hub.cached_files.__code__.co_varnames
+
+
+def test_every_private_name_in_the_source_is_listed():
+    listed = " ".join([*IMPORTED, *KEYWORDS, *(names for _, names in ATTRIBUTES.values())])
+    known = {
+        *listed.replace(":", " ").replace(".", " ").split(),
+        "_",
+        "_replace",
+        "_asdict",
+        "_fields",
+    }
+    used = set()
+    for file in [*ROOT.glob("gramkernels/**/*.py"), *ROOT.glob("python/**/*.py")]:
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            match node:
+                case ast.FunctionDef(name=name) | ast.Attribute(attr=name, ctx=ast.Store()):
+                    known.add(name)
+                case ast.Attribute(value=ast.Name("self" | "cls")):
+                    pass
+                case ast.Attribute(attr=name) | ast.alias(name) | ast.Constant(str(name)):
+                    used.add(name)
+    private = {name for name in used if name.isidentifier() and name[0] == "_" != name[1:2]}
+    assert private - known == set()
