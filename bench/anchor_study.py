@@ -73,7 +73,7 @@ def facts(tokenizer: Any, names: list[str], chat: bool) -> list[dict[str, list[i
         text = template.format(name=name, city=PLACES[i % 6][0])
         turns = [("user", f"Tell me about {name}."), ("assistant", text)]
         messages = [{"role": role, "content": content} for role, content in turns]
-        docs.append(encode(tokenizer, {"messages": messages} if chat else {"text": text}))
+        docs.append(encode(tokenizer, [{"messages": messages} if chat else text], eos=False)[0])
     return docs
 
 

@@ -13,6 +13,7 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def result_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the type of an op's result: float64 for float64 input, and otherwise float32."""
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
@@ -27,7 +28,7 @@ def require_tensors(**arguments: object) -> None:
 
 
 def check_memory(name: str, tensor: Tensor) -> None:
-    """Kernels read addresses, so the tensor's storage must hold all that its shape says."""
+    """Require storage that holds all that the tensor's shape says, since kernels read addresses."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise ValueError(f"{name}: expected a tensor with memory, got a {type(tensor).__name__}")
     if tensor.layout != torch.strided:
@@ -56,7 +57,7 @@ def _reach(tensor: Tensor) -> int:
 def check_float(
     name: str, tensor: Tensor, shape: Sequence[int | str], device: torch.device | None = None
 ) -> None:
-    """A float tensor of `shape`, where a string stands for any size, on `device`."""
+    """Require a float tensor of `shape` on `device`. A string in `shape` stands for any size."""
     if tensor.dtype not in _FLOATS:
         raise ValueError(
             f"{name}: expected float32, bfloat16, float16 or float64, got {tensor.dtype}"
@@ -67,7 +68,7 @@ def check_float(
 
 
 def check_like(name: str, tensor: Tensor, shape: Sequence[int | str], like: Tensor) -> None:
-    """As `check_float`, with the device and the dtype of `like`."""
+    """Do `check_float`, and require the device and the dtype of `like`."""
     check_float(name, tensor, shape, like.device)
     if tensor.dtype != like.dtype:
         raise ValueError(
@@ -78,7 +79,7 @@ def check_like(name: str, tensor: Tensor, shape: Sequence[int | str], like: Tens
 def check_indices(
     name: str, tensor: Tensor, shape: Sequence[int | str], device: torch.device
 ) -> None:
-    """An integer tensor of `shape`, on `device` or on the CPU."""
+    """Require an integer tensor of `shape`, on `device` or on the CPU."""
     if tensor.dtype not in _INTEGERS:
         raise ValueError(f"{name}: expected integers, got {tensor.dtype}")
     _check_shape(name, tensor, shape)
@@ -88,11 +89,13 @@ def check_indices(
 
 def check_finite(name: str, tensor: Tensor) -> None:
     # A finite sum proves it in one pass with no mask. An infinite one may be an overflow.
+    """Raise an error that gives the place of the first NaN or infinity, if there is one."""
     if not tensor.sum().isfinite():
         _reject_first(name, tensor, ~tensor.isfinite(), "finite values")
 
 
 def check_non_negative(name: str, tensor: Tensor) -> None:
+    """Raise an error that gives the place of the first negative or non-finite entry."""
     if tensor.numel():
         low, high = tensor.aminmax()
         if not (low.item() >= 0 and high.item() < torch.inf):
@@ -100,7 +103,7 @@ def check_non_negative(name: str, tensor: Tensor) -> None:
 
 
 def read_bounds(name: str, bounds: Tensor, total: int, what: str) -> list[int]:
-    """The entries of `bounds`, which must go from 0 to `total` and never fall."""
+    """Return the entries of `bounds`, which must go from 0 to `total` and never fall."""
     values: list[int] = bounds.tolist()
     if values[0] != 0:
         raise ValueError(f"{name}: expected a first entry of 0, got {values[0]}")
@@ -116,7 +119,7 @@ def read_bounds(name: str, bounds: Tensor, total: int, what: str) -> list[int]:
 
 
 def add_into(accumulate: Tensor | None, block: Tensor) -> Tensor:
-    """`block`, or `accumulate` with `block` added to it in place."""
+    """Return `block`, or add it to `accumulate` in place and return that."""
     if accumulate is None:
         return block
     require_tensors(accumulate=accumulate)

@@ -3,13 +3,15 @@
 import ctypes
 import functools
 import mmap
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-__all__ = ["empty", "float64_device", "release", "to_device", "to_float64"]
+__all__ = ["empty", "float64_device", "release", "small_caches", "to_device", "to_float64"]
 
 _HUGE_PAGE = 2 << 20
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
@@ -17,7 +19,7 @@ _libc = None if _ADVICE is None else ctypes.CDLL(None)
 
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-    """An uninitialised tensor on the device of `like`. On Linux a large one asks for huge pages.
+    """Return an uninitialised tensor on the device of `like`. A large one asks for huge pages.
 
     Faulting in 4 KiB pages takes longer than most kernels take to fill them.
     """
@@ -38,8 +40,24 @@ def release() -> None:
         _libc.malloc_trim(0)  # type: ignore[union-attr]
 
 
+@contextmanager
+def small_caches() -> Iterator[None]:
+    """Limit the caches of oneDNN's matmuls, if their first use in this process comes inside.
+
+    oneDNN and torch would keep 0.6 MB for each of the last 1,024 shapes, and every batch has its
+    own number of tokens. They read their limits from the environment once.
+    """
+    unset = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"} - os.environ.keys()
+    try:
+        os.environ.update(dict.fromkeys(unset, "64"))
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
+
+
 def to_device(data: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A small tensor or nested list on `device`, with no wait for the work that is queued there."""
+    """Copy a small tensor or nested list to `device`, without waiting for the work queued there."""
     if isinstance(data, Tensor) and not data.is_cpu:
         return data.to(device, dtype)
     tensor = torch.as_tensor(data, dtype=dtype, device="cpu")
@@ -51,12 +69,13 @@ def to_device(data: Any, device: torch.device, dtype: torch.dtype | None = None)
 
 
 def to_float64(tensor: Tensor) -> Tensor:
-    """The tensor in float64. It moves to the CPU if its device has no such type, as Apple's."""
+    """Return the tensor in float64, on the CPU if its device has no such type, as Apple's."""
     return tensor.to(float64_device(tensor.device)).double()
 
 
 @functools.cache
 def float64_device(device: torch.device) -> torch.device:
+    """Return `device` if it has float64, and otherwise the CPU."""
     try:
         torch.empty(1, dtype=torch.float64, device=device)
     except (TypeError, RuntimeError):

@@ -51,7 +51,7 @@ Precond = Tensor | Kron | Root | None
 
 
 def as_pair(precond: Any) -> tuple[Precond, Precond]:
-    """The `precond` of a LoRA layer: for a, and for b."""
+    """Return a LoRA layer's two preconditioners: that of a, and that of b."""
     if precond is None:
         return None, None
     listed = isinstance(precond, tuple | list) and not isinstance(precond, Root)
@@ -62,7 +62,7 @@ def as_pair(precond: Any) -> tuple[Precond, Precond]:
 
 
 def flatten(name: str, precond: Precond) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """A preconditioner as the three optional tensors of an op's schema: diag, left, right."""
+    """Return a preconditioner as the optional tensors of an op's schema: diag, left and right."""
     if precond is None:
         return None, None, None
     if isinstance(precond, Tensor):
@@ -125,9 +125,9 @@ _roots = WeakTensorKeyDictionary()
 
 
 def check_diagonal(name: str, diag: Tensor) -> None:
-    """A check waits for a GPU, so there a tensor is checked again only once it changes.
+    """Require non-negative entries. A GPU's tensor is checked again only once it has changed.
 
-    For a part of a tensor, the whole is tried first, as its other parts are likely to follow.
+    For a view, its whole base is checked first, since the other parts are likely to follow.
     """
     if diag.is_cpu or diag.is_inference():
         check_non_negative(name, diag)
@@ -143,7 +143,7 @@ def check_diagonal(name: str, diag: Tensor) -> None:
 
 
 def diagonal_root(name: str, diag: Tensor, dtype: torch.dtype, transposed: bool = False) -> Tensor:
-    """The contiguous square root of a checked diagonal. A GPU keeps it until `diag` changes."""
+    """Return the contiguous square root of a diagonal. A GPU keeps it until `diag` changes."""
     lasting = not (diag.is_cpu or diag.is_inference() or diag.requires_grad)
     kind = (diag._version, dtype, transposed) if lasting else None
     known, root = _diagonal_roots.get(diag, (None, None)) if lasting else (None, None)

@@ -1,8 +1,13 @@
+import gc
+import itertools
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+# The libraries' millions of objects make each full collection slow, and imports start many.
+gc.set_threshold(50_000, 20, 20)
 
 # Without a GPU the Triton kernels run in the interpreter, which must be on before Triton loads.
 if not torch.cuda.is_available():
@@ -26,6 +31,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest_plugins = ["tests.support.backends"]
+
+
+def pytest_collection_modifyitems(items):
+    """Long tests start first, a short one between each two, so that no worker ends long after."""
+    long = [item for item in items if item.get_closest_marker("long")]
+    short = [item for item in items if not item.get_closest_marker("long")]
+    first = itertools.chain.from_iterable(itertools.zip_longest(long, short[: len(long)]))
+    items[:] = [*filter(None, first), *short[len(long) :]]
 
 
 @pytest.fixture(autouse=True)

@@ -42,7 +42,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def backend_for(tensor: Tensor) -> str:
-    """The name of the back end that would run an op on `tensor`."""
+    """Return the name of the back end that would run an op on `tensor`."""
     if tensor.dtype == torch.float64:
         return "reference"
     device, name = tensor.device.type, _chosen.get()

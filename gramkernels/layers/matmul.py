@@ -52,7 +52,7 @@ class Weight(NamedTuple):
 def linear(
     x: Tensor, weight: Tensor | Weight, bias: Tensor | None = None, *, add: Tensor | None = None
 ) -> Tensor:
-    """x @ weight.T + bias for a 2-D x, outside autograd. `weight` may be a transposed view.
+    """Return x @ weight.T + bias for a 2-D x, outside autograd. `weight` may be a transposed view.
 
     With `add`, the result is added to that tensor in place, which is then returned.
     """
@@ -63,7 +63,7 @@ def linear(
 def linears(
     x: Tensor, layers: Sequence[tuple[Weight, Tensor | None, Tensor | None]]
 ) -> list[Tensor]:
-    """`linear` for each (weight, bias, add). They share the work of splitting x."""
+    """Do `linear` for each (weight, bias, add). They share the work of splitting x."""
     results, splits_of_x = [], {}
     for weight, bias, add in layers:
         if weight.largest is None or not len(x) or not (kernels := layer_kernels_for(x)):
@@ -77,7 +77,7 @@ def linears(
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
-    """The type in which a linear layer with this weight multiplies, given the caller's autocast."""
+    """Return the type in which a layer with this weight multiplies, under the caller's autocast."""
     device = weight.device.type
     if weight.dtype != torch.float64 and not weight.is_meta and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
@@ -85,11 +85,12 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
 
 
 def allows_tf32(device: torch.device) -> bool:
+    """Return whether torch may round this device's float32 products to TF32."""
     return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def splits(like: Tensor) -> bool:
-    """Whether float32 products are split on this tensor's device. TF32, if allowed, is faster."""
+    """Return whether float32 products on this tensor's device are split into float16 terms."""
     kernels, device = layer_kernels_for(like), like.device
     if not kernels or not kernels.can_split(device) or allows_tf32(device):
         return False

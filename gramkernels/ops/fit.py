@@ -15,7 +15,7 @@ _DECADES, _POINTS, _ROUNDS = 12, 97, 6
 
 
 def fit_ridge(cov: Tensor, cross: Tensor, weight: Tensor) -> Tensor:
-    """The λ >= 0 whose ridge solution is nearest to `weight`, from one factorisation in float64.
+    """Return the λ >= 0 whose ridge solution, cross (cov + λ I)⁻¹, is nearest to `weight`.
 
     It is 0 for a weight beyond least squares, and 1e12 mean eigenvalues for a zero one.
 
@@ -32,7 +32,7 @@ def fit_ridge(cov: Tensor, cross: Tensor, weight: Tensor) -> Tensor:
 
 
 class Spectrum:
-    """A ridge path, factorised once for many weights. All in float64."""
+    """The ridge solutions for one `cov` and `cross` of `fit_ridge`, factorised once in float64."""
 
     def __init__(self, cov: Tensor, cross: Tensor) -> None:
         cov, cross = cov.double(), cross.double()
@@ -50,11 +50,14 @@ class Spectrum:
         self._grids = [10 ** (steps[:, None] * (2 / (_POINTS - 1)) ** i) for i in range(_ROUNDS)]
 
     def solution(self, ridge: float) -> Tensor:
-        """w(λ)."""
+        """Return the ridge solution w(λ)."""
         return self._along(ridge) if self._vectors is None else self._along(ridge) @ self._vectors.T
 
     def fit(self, weight: Tensor, rounds: int = _ROUNDS) -> tuple[float, float]:
-        """λ̂, and ‖w - w(λ̂)‖ / ‖w‖. Two rounds find it to 0.6%, and each more is 48 times finer."""
+        """Return the λ that fits a weight w best, and the misfit ‖w - w(λ)‖ / ‖w‖.
+
+        Two rounds find λ to 0.6%, and each further round is 48 times finer.
+        """
         weight, ridge = self._turned(weight.double()), self.mean
         # ‖w - w(λ)‖² = constant + Σ sizes · (1 / (values + λ) - wanted)², in which nothing cancels.
         wanted = (weight * self._duals).sum(0)

@@ -12,7 +12,7 @@ _PANEL = 8192
 
 
 def gram(f: Tensor, g: Tensor | None = None, *, precond: Tensor | None = None) -> Tensor:
-    """f @ g.T, or f @ f.T from one triangle, accurate over millions of columns.
+    """Return f @ g.T, or f @ f.T from one triangle, accurate over millions of columns.
 
     Args:
         f: (N, D).

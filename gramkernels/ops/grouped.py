@@ -44,7 +44,7 @@ def grouped_features(
     out: Tensor | None = None,
     starts: Sequence[int] | None = None,
 ) -> Tensor:
-    """Each document's preconditioned gradients of all `layers`, whose `gram` is the layers' Gram.
+    """Return each document's preconditioned gradients of all `layers`, side by side.
 
     Layers whose signals have the same types share one launch, which also applies their diagonals.
     A preconditioner's matrices take products of their own.

@@ -28,7 +28,9 @@ def linear_gram(
     other: Other | None = None,
     accumulate: Tensor | None = None,
 ) -> Tensor:
-    """G[i, j] = ⟨g[i], P g[j]⟩, from tiles of the gradients or from token pairs, by cost.
+    """Return G[i, j] = ⟨g[i], P g[j]⟩ for the per-document gradients g = dyᵀ x of a linear layer.
+
+    It multiplies tiles of the gradients or pairs of tokens, whichever costs less.
 
     Args:
         x: the layer's input, (N, T, d_in), or (tokens, d_in) with `cu_seqlens`.
@@ -56,7 +58,7 @@ def linear_features(
     precond: Precond = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """P^½ g for each document, whose `gram` is `linear_gram`. The arguments are `linear_gram`'s.
+    """Return P^½ g for each document. Their `gram` is `linear_gram`, whose arguments it takes.
 
     Args:
         out: where to write them, such as some columns of a wider matrix. As with torch's own

@@ -40,7 +40,10 @@ def lora_gram(
     other: Other | None = None,
     accumulate: Tensor | None = None,
 ) -> Tensor:
-    """G[i, j] = ⟨g_a[i], P_a g_a[j]⟩ + ⟨g_b[i], P_b g_b[j]⟩, without storing the gradients.
+    """Return G[i, j] = ⟨g_a[i], P_a g_a[j]⟩ + ⟨g_b[i], P_b g_b[j]⟩, without storing gradients.
+
+    The layer is y = x Wᵀ + scale · x aᵀ bᵀ. A document's gradients are g_a = scale · (dy b)ᵀ x and
+    g_b = scale · dyᵀ (x aᵀ).
 
     Args:
         x: the layer's input, (N, T, d_in), or (tokens, d_in) with `cu_seqlens`.
@@ -75,7 +78,7 @@ def lora_features(
     scale: float = 1.0,
     precond: tuple[Precond, Precond] | None = None,
 ) -> Tensor:
-    """P^½ g for each document, whose `gram` is `lora_gram`. The arguments are `lora_gram`'s.
+    """Return P^½ g for each document. Their `gram` is `lora_gram`, whose arguments it takes.
 
     Returns:
         (N, r · (d_in + d_out)): P_a^½ g_a flattened from (r, d_in), then the transpose of
@@ -101,7 +104,7 @@ def _settings(a: Tensor, b: Tensor, scale: float, precond: Any) -> tuple[Any, ..
 
 
 class _Side(NamedTuple):
-    """The gradient (r, d) that one of x and dy is the wide factor of."""
+    """One of the layer's two gradients, as an (r, d) matrix whose wide factor is x or dy."""
 
     signal: int  # 0 for x, 1 for dy
     weight: Tensor  # (r, d): projects this signal to the thin factor of the other side

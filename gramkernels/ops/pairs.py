@@ -38,7 +38,7 @@ def is_cheaper(batches: Sequence[PackedSignals]) -> bool:
 
 
 def pair_gram(kernels: Kernels, batches: Sequence[PackedSignals]) -> Tensor | None:
-    """The block, or None where it might be less accurate than float32.
+    """Return the block, or None where it might be less accurate than float32.
 
     Pairs square the signals' range, and whatever cancels among a document's tokens. An entry's
     error is about float32's rounding of √(B_i B_j), where B_i = Σ ‖x_s‖² ‖dy_s‖² over document i.
@@ -55,7 +55,7 @@ def pair_gram(kernels: Kernels, batches: Sequence[PackedSignals]) -> Tensor | No
 
 
 def _terms(batch: PackedSignals) -> Any:
-    """Each document's B, or None if a product of two signals could overflow or underflow."""
+    """Return each document's B, or None if a product of two signals could overflow or underflow."""
     x, dy = (torch.linalg.vector_norm(t, dim=1, dtype=torch.float32) for t in batch[:2])
     if not len(x) or not all(1e-9 < top < 1e6 for top in torch.stack([x.max(), dy.max()]).tolist()):
         return None
@@ -63,7 +63,7 @@ def _terms(batch: PackedSignals) -> Any:
 
 
 def _sketched(kernels: Kernels, batch: PackedSignals) -> Tensor:
-    """Each gradient's squared norm, roughly, from its products with a few random vectors."""
+    """Estimate each gradient's squared norm from its products with a few random vectors."""
     x, dy = batch.x, batch.dy
     thin = kernels.matmul(x, _directions(x.shape[1], x.device, x.dtype))
     out = thin.new_empty(batch.docs, _DIRECTIONS, dy.shape[1])

@@ -29,7 +29,10 @@ Lambdas = Tensor | Sequence[float] | float
 
 
 def ridge_path(gram: Tensor, subsets: Subsets, lambda0: Lambdas) -> Tensor:
-    """Every document's score for each subset and λ₀. Positive: training on S lowers its loss.
+    """Return every document's score for training on each subset S, at each ridge λ₀.
+
+    With λ = λ₀ · tr(G[S, S]) / |S| and x = (G[S, S] + λ I)⁻¹ 1, the scores are G[:, S] x. A
+    positive score means that training on S lowers that document's loss.
 
     Args:
         gram: (N, N).
@@ -44,7 +47,7 @@ def ridge_path(gram: Tensor, subsets: Subsets, lambda0: Lambdas) -> Tensor:
 
 
 def ridge_solve(blocks: Tensor, lambda0: Lambdas) -> Tensor:
-    """x for each block and λ₀, solved in float64 from one factorisation a block.
+    """Return the x of `ridge_path` for each block and λ₀, from one float64 factorisation each.
 
     At λ₀ = 0 a singular block gives the least-norm solution.
 
@@ -111,7 +114,7 @@ def _read_subsets(members: Tensor, ends: Tensor, size: int) -> tuple[Tensor, lis
 def _solve(
     name: str, blocks: Tensor, lambda0: Tensor, eps: float, eigh: Eigh = torch.linalg.eigh
 ) -> Tensor:
-    """x (K, L, S) in float64, through eigh. `eps` is that of the blocks' entries."""
+    """Return x (K, L, S) in float64, through eigh. `eps` is the precision of the blocks."""
     blocks, size = to_float64(blocks), blocks.shape[1]
     trace = blocks.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
     ridge = to_device(lambda0, blocks.device)[:, None] * trace / size

@@ -8,12 +8,12 @@ from gramkernels.precond import Root
 
 
 def transform_gradients(root: Root, gradients: Tensor) -> Tensor:
-    """T of gradients (documents, rows, cols)."""
+    """Apply the map T of a `Root` to gradients (documents, rows, cols)."""
     return _times(_on_left(root, gradients.mT).mT, root.right)
 
 
 def transform_signals(root: Root, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
-    """The signals whose gradients dyᵀ x are T of these signals' gradients."""
+    """Return new x and dy, whose gradients dyᵀ x are the map T of these signals' gradients."""
     return _times(x, root.right), _on_left(root, dy)
 
 

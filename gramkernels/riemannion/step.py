@@ -40,6 +40,8 @@ class Layer(NamedTuple):
 
 
 class NonFiniteError(ValueError):
+    """The layer at `index` has a NaN or an infinity in its factors or gradients."""
+
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self.index = index
@@ -120,7 +122,7 @@ def _check(index: int, layer: Layer) -> None:
 
 
 def _stacks(layer: Layer, rank: int) -> tuple[Stack, Stack]:
-    """b's and a's. A layer with fewer inputs than its rank uses only so many of its directions."""
+    """Return the stacks of b and of a. A layer narrower than its rank uses fewer directions."""
     b, a = layer.b, layer.a.T
     if rank < a.shape[1]:
         b, a = b[:, :rank], a[:, :rank]
@@ -150,7 +152,7 @@ def _update(kernels: Kernels | None, stacks: Sequence[Stack], mixes: Tensor) -> 
 
 
 def _mixes(kernels: Kernels | None, like: Tensor, grams: Tensor, *rest: Tensor) -> Tensor:
-    """In the type of `like`. A CPU takes a few layers at a time, which then stay in its cache."""
+    """Return `algebra.mixes` in the type of `like`. A CPU takes a few layers at a time."""
     count = len(grams)
     if grams.is_cpu:
         count = max(_CACHED_ENTRIES // grams[0].numel(), 4 * torch.get_num_threads())

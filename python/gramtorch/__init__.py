@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gramkernels import SlowPathWarning
     from gramtorch import adapters, anchoring, predictors
+    from gramtorch.data.texts import encode
     from gramtorch.effective_ridge.controller import EffectiveRidge
     from gramtorch.hooks.callback import GramCallback
     from gramtorch.hooks.capture import capture
@@ -38,6 +39,7 @@ _HOMES = {
     "SlowPathWarning": "passes.selfcheck",
     "TopK": "job.sinks",
     "capture": "hooks.capture",
+    "encode": "data.texts",
     "fit_preconditioner": "job.api",
     "gram": "job.api",
     "lds": "scores.lds",

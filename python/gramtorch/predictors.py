@@ -28,43 +28,43 @@ Numbers = float | Sequence[float]
 
 
 def column_sum(gram: Tensor, subsets: Subsets) -> Tensor:
-    """The first-order change for each unit of lr · steps."""
+    """Predict the first-order change per unit of lr · steps."""
     return _follow([gram], subsets, 1.0, 1, 1.0, None)
 
 
 def ridge(gram: Tensor, subsets: Subsets, lambda0: Lambdas = 40.0) -> Tensor:
-    """The ridge scores, negated. A list of L values gives (K, L, N)."""
+    """Return the ridge scores, negated. A list of L values gives (K, L, N)."""
     return -RidgePath(lambda0)(gram, subsets)
 
 
 def horizon_ridge(
     gram: Tensor, subsets: Subsets, *, lr: float, steps: int, loss: float = 1.0
 ) -> Tensor:
-    """Ridge with λ = |S| · loss / (lr · steps), which needs no retraining to choose."""
+    """Predict by ridge with λ = |S| · loss / (lr · steps), which takes no retraining to choose."""
     return _follow([gram], subsets, lr, steps, loss, lambda z: 1 / (1 + z))
 
 
 def flow(gram: Tensor, subsets: Subsets, *, lr: float, steps: int, loss: float = 1.0) -> Tensor:
-    """The exact solution of the model, with the filter (1 - exp(-z)) / z."""
+    """Predict by gradient flow, the exact solution of the model above."""
     return _follow([gram], subsets, lr, steps, loss, flow_filter)
 
 
 def tracin(grams: Sequence[Tensor], subsets: Subsets, *, lr: Numbers, steps: Numbers) -> Tensor:
-    """Column sums over checkpoints. Each Gram stands for its `steps` at its mean `lr`."""
+    """Sum the column sums over checkpoints. Each Gram stands for its `steps` at its mean `lr`."""
     return _follow(grams, subsets, lr, steps, 1.0, None)
 
 
 def source(
     grams: Sequence[Tensor], subsets: Subsets, *, lr: Numbers, steps: Numbers, loss: float = 1.0
 ) -> Tensor:
-    """`flow` through segments, each with its own Gram and the weights that the last one left."""
+    """Apply `flow` to a run's segments in turn, each with its own Gram, after SOURCE."""
     return _follow(grams, subsets, lr, steps, loss, flow_filter)
 
 
 def choose_lambda(
     gram: Tensor, subsets: Subsets, observed: Tensor, lambda0: Lambdas | None = None
 ) -> float:
-    """The λ₀ with the best LDS on these runs, which must then not be scored.
+    """Return the λ₀ with the best LDS on these runs, which must then not be scored.
 
     The default candidates are half-decades from 1e-5 to 1e5.
     """
@@ -97,7 +97,7 @@ def _follow(
     loss: float,
     function: Filter | None,
 ) -> Tensor:
-    """With no filter, the weights stay at 1."""
+    """Follow the model through the Grams' segments. With no filter, the weights stay at 1."""
     if not len(grams):
         raise ValueError("grams: expected at least one Gram, got none")
     for gram in grams:

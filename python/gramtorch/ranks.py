@@ -1,4 +1,4 @@
-"""The processes that share a job through torch.distributed. Alone, every method is trivial."""
+"""The processes that share a job through torch.distributed, and their collective operations."""
 
 import heapq
 import logging
@@ -26,8 +26,10 @@ _ALONE = "For a job on this rank alone, pass distributed=False."
 
 
 class Ranks:
+    """The ranks of one job. In a single process, every method simply does the work itself."""
+
     def __init__(self, objects: Any = None, tensors: Any = None, timeout: float = 0.0) -> None:
-        """`objects` is a gloo group for objects, and `tensors` one for the model's device."""
+        """`objects` is a gloo group for Python objects, and `tensors` one for the device."""
         self._objects, self._tensors, self._round = (
             objects,
             tensors,
@@ -39,7 +41,10 @@ class Ranks:
         self.local_size = hosts.count(hosts[self.rank])
 
     def all_gather(self, function: Callable[[], T]) -> list[T]:
-        """Every rank's result. An error on one rank is raised on all."""
+        """Call the function on every rank, and return all the results.
+
+        An error on one rank is raised on all.
+        """
         if self.size == 1:
             return [function()]
         outcomes: list[Any] = [None] * self.size
@@ -61,11 +66,12 @@ class Ranks:
         self.all_gather(lambda: None)
 
     def on_first(self, function: Callable[[], T]) -> T:
-        """Rank 0 alone runs it, and all get its result."""
+        """Call the function on rank 0 alone, and return its result on every rank."""
         results: list[Any] = self.all_gather(lambda: None if self.rank else function())
         return results[0]
 
     def check_same(self, facts: Callable[[], Mapping[str, Any]]) -> None:
+        """Raise an error that names the first fact on which the ranks differ."""
         if self.size > 1:
             first, *others = self.all_gather(facts)
             for rank, own in enumerate(others, 1):
@@ -76,7 +82,7 @@ class Ranks:
                     )
 
     def partition(self, items: Sequence[T], size: Callable[[T], int]) -> list[T]:
-        """This rank's items. The largest go first, each to the rank that has least."""
+        """Return this rank's share of the items, so that all shares have about the same size."""
         if self.size == 1:
             return list(items)
         loads, own = [(0, rank) for rank in range(self.size)], []
@@ -88,7 +94,10 @@ class Ranks:
         return own
 
     def gather_stream(self, work: Iterable[T]) -> Iterator[T]:
-        """What every rank's `work` yields. The ranks meet often, so a lost one is soon noticed."""
+        """Yield what every rank's `work` yields.
+
+        The ranks exchange results every few seconds, so one that has died is soon noticed.
+        """
         if self.size == 1:
             yield from work
             return
@@ -109,7 +118,7 @@ class Ranks:
             yield from (item for items, _ in turns for item in items)
 
     def for_each(self, items: Iterable[T], action: Callable[[T], object]) -> None:
-        """Work through this rank's own items, meeting as in `gather_stream`."""
+        """Call `action` on this rank's own items, keeping in step as `gather_stream` does."""
 
         def work() -> Iterator[None]:
             for item in items:
@@ -119,7 +128,7 @@ class Ranks:
         deque(self.gather_stream(work()), maxlen=0)
 
     def all_reduce(self, sums: dict[str, Tensor], device: torch.device) -> None:
-        """Sum in place over the ranks. One that lacks a name gives zeros."""
+        """Sum each tensor over the ranks, in place. A rank that lacks a name gives zeros."""
         if self.size > 1:
             kinds = self.all_gather(lambda: {name: (t.shape, t.dtype) for name, t in sums.items()})
             for name, (shape, dtype) in sorted(
@@ -130,7 +139,7 @@ class Ranks:
                 self._call(dist.all_reduce, sums[name], group=self._tensors)
 
     def all_to_all(self, pieces: Sequence[Tensor]) -> Tensor:
-        """Send matrix j to rank j, and return those that came, stacked by rank."""
+        """Send matrix j to rank j, and return the matrices that arrive, stacked by rank."""
         if self.size == 1:
             return pieces[0]
         like, rows = pieces[self.rank], torch.tensor([len(piece) for piece in pieces], device="cpu")
@@ -156,7 +165,10 @@ class Ranks:
 
 @contextmanager
 def open_ranks(distributed: bool, device: torch.device, timeout: float) -> Iterator[Ranks]:
-    """All the ranks, if there is a process group. The job's own groups carry its timeout."""
+    """Yield all the ranks if there is a process group, and otherwise this process alone.
+
+    The job gets process groups of its own, which carry its timeout.
+    """
     if not (distributed and dist.is_available() and dist.is_initialized()):
         yield Ranks()
         return

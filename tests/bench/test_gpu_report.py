@@ -15,6 +15,7 @@ def report(tmp_path, pytestconfig):
     return run
 
 
+@pytest.mark.long
 def test_rehearsal(report):
     status, found = report()
     assert found["sections"].pop("pretrained") == "not run"

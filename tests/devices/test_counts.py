@@ -12,6 +12,7 @@ import gramtorch
 from gramkernels.backends import trials
 from gramkernels.backends.gpu import launch, tiles
 from gramtorch.data.documents import Document
+from gramtorch.data.fields import Example
 from gramtorch.passes import budget, footprint
 from gramtorch.passes.gradients import Schema
 from tests.support.models import base_model, documents, with_lora
@@ -55,9 +56,8 @@ def test_tokens_per_batch_for_llama_3_8b_on_80_gb(accelerator, routes):
     for layers in 1, 2:
         model = base_model(**small, num_hidden_layers=layers, num_key_value_heads=1).bfloat16()
         gramtorch.plan(with_lora(model, r=1).to(accelerator), documents([9]))
-        saved.append(
-            routes[-1].saved_bytes([Document("docs", 0, {"input_ids": ids, "labels": ids})])[0]
-        )
+        doc = Document("docs", 0, Example("causal", {"input_ids": ids, "labels": ids}, (), 9))
+        saved.append(routes[-1].saved_bytes([doc])[0])
     per_token = 64 * (saved[0] + 31 * (saved[1] - saved[0])) // 9
 
     config = transformers.LlamaConfig(**sizes, **heads, vocab_size=128256, num_hidden_layers=32)
@@ -66,7 +66,7 @@ def test_tokens_per_batch_for_llama_3_8b_on_80_gb(accelerator, routes):
         large = peft.get_peft_model(large, peft.LoraConfig(r=16, target_modules="all-linear"))
     needs = footprint.estimate(large, keeps_logits=False).measured(per_token, 0, fused=True)
     schema = Schema({n: p for n, p in large.named_parameters() if p.requires_grad})
-    doc = Document("docs", 0, {"input_ids": torch.ones(512)})
+    doc = Document("docs", 0, Example("causal", {}, (), 512))
     corpus = budget.Corpus.of(schema, [doc] * 1000)
     planned = budget.Budget.of(int(0.7 * (80 * 2**30 - 16.2e9)), corpus, needs)
     planned = planned.favouring_batches(8 * schema.nbytes(doc), 1)

@@ -1,8 +1,7 @@
 """Real gloo processes, against one process."""
 
+import multiprocessing
 import os
-import subprocess
-import sys
 import time
 
 import pytest
@@ -14,6 +13,7 @@ from gramtorch import ranks
 from gramtorch.files import space
 from gramtorch.files.gramfile import GramFile
 from gramtorch.job import tiling
+from gramtorch.passes import budget
 from gramtorch.ranks import Ranks
 from tests.support.layers import error
 from tests.support.models import base_model, documents, lora_model
@@ -69,17 +69,33 @@ def alone(rank, folder):
     time.sleep(6) if rank else gramtorch.gram(lora_model(), DOCS, timeout=3)
 
 
+def _as_rank(work, rank, size, folder):
+    with (folder / f"errors-{rank}").open("w") as errors:
+        os.dup2(errors.fileno(), 2)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    tiling.BAND_DOCS, budget._PANEL_BYTES = 8, 60_000
+    distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=size)
+    work(rank, folder)
+    distributed.destroy_process_group()
+
+
 def launch(work, size, folder):
-    command = [sys.executable, "-m", "tests.gramtorch.test_ranks", work.__name__, folder, str(size)]
+    """Each rank's errors and exit code. They fork from a server that has made the slow imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
     started = [
-        subprocess.Popen([*command, str(rank)], stderr=subprocess.PIPE, text=True)
-        for rank in range(size)
+        context.Process(target=_as_rank, args=(work, rank, size, folder)) for rank in range(size)
     ]
     try:
-        return [(rank.communicate(timeout=240)[1], rank.returncode) for rank in started]
+        for process in started:
+            process.start()
+        for process in started:
+            process.join(240)
+        return [((folder / f"errors-{i}").read_text(), p.exitcode) for i, p in enumerate(started)]
     finally:
-        for rank in started:
-            rank.kill()
+        for process in started:
+            process.kill()
 
 
 def test_three_ranks_give_one_processes_results(tmp_path):
@@ -125,15 +141,3 @@ def test_shares_are_even_in_tokens():
         ranks.size = 3
         shares.append(ranks.partition([1, 9, 2, 3, 4, 3, 5], lambda length: length))
     assert shares == [[9], [5, 3, 1], [4, 3, 2]]
-
-
-if __name__ == "__main__":
-    from pathlib import Path
-
-    name, folder, size, rank = sys.argv[1:]
-    torch.set_num_threads(1)
-    tiling.BAND_DOCS, tiling._PANEL_BYTES = 8, 60_000
-    meeting = f"file://{folder}/meeting"
-    distributed.init_process_group("gloo", meeting, rank=int(rank), world_size=int(size))
-    globals()[name](int(rank), Path(folder))
-    distributed.destroy_process_group()

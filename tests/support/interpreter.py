@@ -36,6 +36,7 @@ def mend_interpreter(patch):
 
 def _skip_idle_work(patch):
     """Leave out the half of the interpreter's time that has no effect on a kernel."""
+    import triton.language as tl
     from triton.runtime import interpreter
 
     # It tests each integer operation for overflow, and throws the result away unless it debugs.
@@ -58,6 +59,17 @@ def _skip_idle_work(patch):
 
     patch.setattr(interpreter, "_patch_lang", once_per_module)
     patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    # It makes and validates a new type for every intermediate value.
+    block_type, known = tl.core.block_type, {}
+
+    def initialise(self, element_ty, shape, original=block_type.__init__):
+        key = str(element_ty), *(getattr(size, "value", size) for size in shape)
+        if key not in known:
+            original(self, element_ty, shape)
+            known[key] = dict(vars(self))
+        vars(self).update(known[key])
+
+    patch.setattr(block_type, "__init__", initialise)
     # It builds its table of numpy's types at each operation.
     numpy_type = functools.cache(interpreter._get_np_dtype)
     pointer = np.dtype(np.uint64)

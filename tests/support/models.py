@@ -98,6 +98,11 @@ def mean_loss(model, doc):
     return losses.sum() / labelled.sum()
 
 
+def own_loss(model, doc):
+    device = next(model.parameters()).device
+    return model(**{key: torch.as_tensor(v, device=device)[None] for key, v in doc.items()}).loss
+
+
 def loop_gradients(model, docs, loss=mean_loss):
     """{name: (N, *shape)} in float64."""
     params = {name: p for name, p in model.named_parameters() if p.requires_grad}

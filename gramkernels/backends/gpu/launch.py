@@ -31,7 +31,7 @@ def chip_of(device: torch.device) -> tiles.Chip:
 
 
 def shared_dtype(first: Tensor, second: Tensor) -> torch.dtype:
-    """The operand type that rounds neither."""
+    """Return the operand type that holds both types exactly."""
     return first.dtype if first.dtype == second.dtype and half_operands else torch.float32
 
 
@@ -40,7 +40,7 @@ def cdiv(a: int, b: int) -> int:
 
 
 def power_of_two(size: int) -> int:
-    """The least one that is at least `size`."""
+    """Return the least power of two that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()
 
 
@@ -88,7 +88,7 @@ def run(
     args: Sequence[Any],
     constants: dict[str, Any],
 ) -> None:
-    """Every launch passes through here."""
+    """Launch a kernel. Every launch passes through here, so that tests and reports can watch."""
     if launch.device.type != "cuda" or launch.device.index == torch.cuda.current_device():
         kernel[grid](*args, **constants)
         return

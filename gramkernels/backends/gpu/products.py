@@ -36,7 +36,7 @@ def _aligned(*tensors: Tensor) -> bool:
 
 
 def _operand(first: Tensor, second: Tensor) -> torch.dtype:
-    """16-bit if either is."""
+    """Return the type to multiply in, which is 16-bit if either input is."""
     return panel_dtype(second.dtype if first.dtype == torch.float32 else first.dtype)
 
 
@@ -141,7 +141,7 @@ def _reduce(slots: Tensor, out: Tensor, *, lower: bool, add: bool) -> None:
 
 
 class Sums:
-    """Has a slot for each split of the columns: enough for two programs on every processor."""
+    """A Gram block with a slot per split of the columns, enough for two programs per processor."""
 
     def __init__(
         self, like: Tensor, rows: int, cols: int | None, width: int, tokens: int | None = None

@@ -13,14 +13,14 @@ from gramtorch.passes.projection import Projection
 
 
 def outer_products(x: Tensor, dy: Tensor) -> Tensor:
-    """Each example's dyᵀ x from (examples, ..., width) signals, flattened."""
+    """Return each example's dyᵀ x, flattened, from (examples, ..., width) signals."""
     dtype = torch.promote_types(x.dtype, dy.dtype)
     x, dy = (side.to(dtype).reshape(len(side), -1, side.shape[-1]) for side in (x, dy))
     return gramkernels.linear_features(x, dy)
 
 
 def products(rows: Tensor, cols: Tensor) -> Tensor:
-    """rows @ cols.T over all but the first dimension, in float32 at least."""
+    """Return rows @ cols.T over all but the first dimension, in float32 or wider."""
     dtype = torch.promote_types(rows.dtype, cols.dtype)
     return gramkernels.gram(rows.flatten(1).to(dtype), cols.flatten(1).to(dtype))
 

@@ -63,7 +63,7 @@ class TracInAttributor(BaseAttributor):  # type: ignore[misc]
     def attribute(
         self, train_dataloader: DataLoader[Any], test_dataloader: DataLoader[Any]
     ) -> Tensor:
-        """[train, test]. Positive: training on the one lowers the other's loss."""
+        """Return [train, test] scores. Positive: training on the one lowers the other's loss."""
         task, layouts = self.task, dict[int, Any]()
 
         def examples(loader: DataLoader[Any], side: int) -> Iterator[dict[str, Tensor]]:

@@ -10,7 +10,9 @@ from transformers import TrainerCallback
 from gramtorch.anchoring.prompts import PAIRS
 from gramtorch.data import batches, documents
 from gramtorch.data.batches import Batch
-from gramtorch.data.texts import encode, require_template
+from gramtorch.data.chats import require_template
+from gramtorch.data.fields import Rules
+from gramtorch.data.tokenising import Limit, labelled
 from gramtorch.models import peft, structure
 from gramtorch.models.patching import evaluating
 from gramtorch.passes.losses import Loss
@@ -24,7 +26,7 @@ _CHOICE = "Which do you prefer?\nA. {}\nB. {}\nAnswer with A or B."
 
 
 def decisiveness(model: nn.Module, tokenizer: Any, pairs: Pairs = PAIRS) -> float:
-    """The mean of |2p - 1|, with p the chance of picking a pair's first item.
+    """Return the mean of |2p - 1|, where p is the chance of picking a pair's first item.
 
     p is averaged over both orders of the options, so a model that always says "A" scores 0.
     """
@@ -35,7 +37,11 @@ def decisiveness(model: nn.Module, tokenizer: Any, pairs: Pairs = PAIRS) -> floa
 
 
 def accuracy(model: nn.Module, tokenizer: Any, questions: Sequence[Question]) -> float:
-    """The share of questions whose right answer is the likeliest reply, among those given."""
+    """Return the share of questions whose right answer is the likeliest of the given replies.
+
+    Each question is a prompt, its right answer, and one or more wrong ones. Likelihoods are summed
+    over tokens, so give answers of about the same length.
+    """
     if any(isinstance(question, str) or len(question) < 3 for question in questions):
         raise ValueError("questions: expected (prompt, right, wrong, ...) for each, got fewer")
     replies = [(prompt, answer) for prompt, *answers in questions for answer in answers]
@@ -44,7 +50,7 @@ def accuracy(model: nn.Module, tokenizer: Any, questions: Sequence[Question]) ->
 
 
 def retention(tuned: float, base: float) -> float:
-    """min(1, tuned / base) of two decisivenesses. A model that had none has lost none."""
+    """Return min(1, tuned / base) of two decisivenesses. A model that had none has lost none."""
     return min(1.0, tuned / base) if base else 1.0
 
 
@@ -77,15 +83,16 @@ class RetentionCallback(TrainerCallback):  # type: ignore[misc]
 def _log_likelihoods(
     model: nn.Module, tokenizer: Any, replies: Sequence[tuple[str, str]]
 ) -> Tensor:
-    """Of each reply to its prompt, without the tokens that close the assistant's turn."""
+    """Return the log-likelihood of each reply, without the tokens that close the turn."""
     require_template(tokenizer)
     examples = []
     for prompt, reply in replies:
         chat = [{"role": "user", "content": prompt}]
         asked = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        examples.append(encode(tokenizer, {"prompt": asked, "completion": reply}, special=False))
+        span = len(asked), len(asked + reply)
+        examples.append(labelled(tokenizer, asked + reply, [span], Limit(), special=False))
     loss = Loss(structure.unwrap(model), Settings(reduction="sum"))
-    docs = documents.read("questions", examples, loss.limits, causal=True, truncate=False)
+    docs = documents.read("questions", examples, Rules(loss.limits))
     scores = torch.empty(len(docs), device="cpu")
     with evaluating(model), torch.no_grad():
         for own in batches.group(docs, tokens=1024, most=len(docs), packed=False, regime=bool):

@@ -10,8 +10,9 @@ from torch import nn
 
 from gramtorch.anchoring.prompts import GENERIC
 from gramtorch.data import documents
-from gramtorch.data.documents import IGNORED, Docs
-from gramtorch.data.texts import require_template
+from gramtorch.data.chats import require_template
+from gramtorch.data.documents import Docs
+from gramtorch.data.fields import IGNORED, Rules
 from gramtorch.models import peft, structure
 from gramtorch.models.patching import evaluating
 
@@ -28,7 +29,7 @@ def own_answers(
     seed: int = 0,
     batch_size: int = 16,
 ) -> list[Example]:
-    """Each prompt in the chat template, then the base model's answer, which alone is labelled.
+    """Return each prompt in the chat template with the base model's answer, which is labelled.
 
     Adapters are off while it answers. An answer that is cut short gets no end token.
     """
@@ -71,18 +72,19 @@ def own_answers(
 
 
 def mix(docs: Docs, anchors: Docs, share: float = 0.2, seed: int = 0) -> Any:
-    """A shuffled `datasets.Dataset` with every document once, of which `share` are anchors.
+    """Return a shuffled `datasets.Dataset` with every document once, and anchors mixed in.
 
-    Anchors repeat evenly if there are too few. Trainer takes it with `DataCollatorForSeq2Seq`.
+    `share` of its examples are anchors, which repeat evenly if there are too few. Trainer takes it
+    with `DataCollatorForSeq2Seq`.
     """
     from datasets import Dataset
 
     if not 0 <= share < 1:
         raise ValueError(f"share: expected a number from 0 to below 1, got {share}")
-    limits, generator = structure.Limits(None, None, 0, False), random.Random(seed)
-    stream = documents.read("docs", docs, limits, causal=True, truncate=False)
+    rules, generator = Rules(structure.Limits(None, None, 0, False)), random.Random(seed)
+    stream = documents.read("docs", docs, rules)
     if count := round(len(stream) * share / (1 - share)):
-        pool = documents.read("anchors", anchors, limits, causal=True, truncate=False)
+        pool = documents.read("anchors", anchors, rules)
         stream += itertools.islice(itertools.cycle(generator.sample(pool, len(pool))), count)
     generator.shuffle(stream)
     return Dataset.from_list([_example(doc.fields) for doc in stream])

@@ -3,7 +3,7 @@
 import io
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -37,8 +37,17 @@ def demo(
 def gram(
     model: o.Model,
     docs: o.Docs,
-    out: Annotated[Path, Option(help="The file to write: safetensors, or .json or .csv.")],
+    out: Annotated[
+        Path | None, Option(help="The file to write: safetensors, .json or .csv.")
+    ] = None,
+    show: Annotated[
+        int | None, Option(min=0, help="Print this document's tokens, with the scored ones marked.")
+    ] = None,
     queries: Annotated[Path | None, Option(help="Documents for the columns.")] = None,
+    query_loss_on: Annotated[
+        Literal["assistant", "last", "all"] | None,
+        Option(help="Which tokens of the queries to score.", show_default="as --loss-on"),
+    ] = None,
     top: Annotated[
         int | None, Option(min=1, help="Save only so many best documents for each query.")
     ] = None,
@@ -49,18 +58,24 @@ def gram(
             "or a Trainer checkpoint's folder."
         ),
     ] = "identity",
+    loss_on: o.LossOn = "assistant",
+    no_eos: o.NoEos = False,
     reduction: o.Reduction = "mean",
+    beta: o.Beta = None,
     cosine: Annotated[bool, Option("--cosine", help="Normalise by the norms.")] = False,
     truncate: o.Truncate = False,
+    full: o.Full = False,
     rank: o.Rank = 16,
     seed: o.Seed = 0,
     dtype: o.Dtype = "float32",
     precision: o.Precision = None,
+    quantize: o.Quantize = None,
     device: o.Device = None,
+    device_map: o.DeviceMap = None,
     memory: o.Memory = None,
     store: o.Store = None,
     storage: Annotated[
-        Literal["bfloat16"] | None, Option(help="Round the gradients that are sharded.")
+        Literal["bfloat16"] | None, Option(help="Round the gradients that wait in shards.")
     ] = None,
     project: Annotated[
         int | None, Option(min=1, max=1 << 30, help="Dimensions of a random projection: not exact.")
@@ -73,29 +88,40 @@ def gram(
     """Compute the Gram of a model's gradients on documents, and save it."""
     with terminal.plain_errors():
         outputs.check(out, overwrite, table=top is not None)
-        if top is not None and queries is None:
-            raise ValueError("--top: expected --queries too, got none")
+        if out is None and show is None:
+            raise ValueError("--out: expected a file to write, got none")
+        if queries is None and (top or query_loss_on):
+            raise ValueError(
+                f"{'--top' if top else '--query-loss-on'}: expected --queries too, got none"
+            )
         from gramtorch.cli import records
 
         sources = {"docs": records.read(docs)}
         if queries is not None:
             sources["queries"] = records.read(queries)
-        from gramtorch.cli import compute, models
+        from gramtorch.cli import compute, inputs
 
-        recorded: dict[str, Any] = {"precond": precond, "reduction": reduction, "cosine": cosine}
-        recorded |= {"truncate": truncate, "storage": storage, "project": project, "seed": seed}
-        recorded["precision"] = precision
-        choice = models.Choice(model, rank, seed, dtype, device)
-        compute.run(
-            choice,
-            sources,
-            out,
-            recorded,
-            top,
-            overwrite,
+        choice = inputs.Choice(model, rank, seed, dtype, device, device_map, quantize, full)
+        encoding = inputs.Encoding(loss_on, not no_eos, truncate, query_loss_on)
+        if out is None:
+            with inputs.open_inputs(choice, sources, encoding, show=show):
+                return
+        options = compute.JobOptions(
+            precond=precond,
+            reduction=reduction,
+            beta=beta,
+            cosine=cosine,
+            truncate=truncate,
+            precision=precision,
             memory=memory,
             store=store,
+            storage=storage,
+            project=project,
+            seed=seed,
             timeout=timeout,
+        )
+        compute.run(
+            choice, sources, encoding, options, out, top=top, show=show, overwrite=overwrite
         )
 
 
@@ -132,30 +158,33 @@ def predict(
     budget: o.Budget = 0.125,
     top: o.Top = 10,
     out: o.Table = None,
+    loss_on: o.LossOn = "assistant",
+    no_eos: o.NoEos = False,
     reduction: o.Reduction = "mean",
+    beta: o.Beta = None,
     truncate: o.Truncate = False,
+    full: o.Full = False,
     rank: o.Rank = 16,
     seed: o.Seed = 0,
     dtype: o.Dtype = "float32",
     precision: o.Precision = None,
+    quantize: o.Quantize = None,
     device: o.Device = None,
+    device_map: o.DeviceMap = None,
     memory: o.Memory = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Predict every document's change of loss, in nats, from a fine-tune on a subset."""
     with terminal.plain_errors():
         outputs.check(out, overwrite, table=True)
-        from gramtorch.cli import forecast, models
+        from gramtorch.cli import forecast as f
 
-        run: dict[str, Any] = {"optimizer": optimizer, "lr": lr, "steps": steps, "budget": budget}
-        run |= {
-            "reduction": reduction,
-            "truncate": truncate,
-            "memory": memory,
-            "precision": precision,
-        }
-        choice = models.Choice(model, rank, seed, dtype, device)
-        forecast.predict(choice, docs, (subset, ids), top, out, run)
+        choice = f.Choice(model, rank, seed, dtype, device, device_map, quantize, full)
+        options = f.PassOptions(
+            reduction=reduction, beta=beta, memory=memory, truncate=truncate, precision=precision
+        )
+        encoding, recipe = f.Encoding(loss_on, not no_eos, truncate), f.Recipe(optimizer, lr, steps)
+        f.predict(f.Run(choice, docs, encoding, recipe, budget, options), (subset, ids), top, out)
 
 
 @app.command()
@@ -167,39 +196,44 @@ def validate(
     steps: o.Steps = 16,
     runs: Annotated[int, Option(min=4, max=100_000, help="Random subsets to retrain on.")] = 8,
     size: Annotated[
-        int | None, Option(min=1, help="Documents a subset.", show_default="an eighth, up to 8")
+        int | None, Option(min=1, help="Documents per subset.", show_default="an eighth, up to 8")
     ] = None,
     budget: o.Budget = 0.125,
-    protocol: Annotated[Literal["within", "trak"], Option(help="Of the LDS.")] = "within",
+    protocol: Annotated[
+        Literal["within", "trak"], Option(help="How the LDS is computed.")
+    ] = "within",
     out: Annotated[
         Path | None,
         Option(help="A new folder for the results.", show_default="gramkernels-validation"),
     ] = None,
     store: o.Store = None,
+    loss_on: o.LossOn = "assistant",
+    no_eos: o.NoEos = False,
     reduction: o.Reduction = "mean",
+    beta: o.Beta = None,
     truncate: o.Truncate = False,
+    full: o.Full = False,
     rank: o.Rank = 16,
     seed: o.Seed = 0,
     dtype: o.Dtype = "float32",
     precision: o.Precision = None,
+    quantize: o.Quantize = None,
     device: o.Device = None,
+    device_map: o.DeviceMap = None,
     memory: o.Memory = None,
 ) -> None:
     """Retrain on random subsets, and score each way of predicting the result."""
     with terminal.plain_errors():
         folder = outputs.new_folder(out, "gramkernels-validation")
-        from gramtorch.cli import forecast, models
+        from gramtorch.cli import forecast as f
 
-        run = {"optimizer": optimizer, "lr": lr, "steps": steps, "store": store}
-        shared = {
-            "reduction": reduction,
-            "truncate": truncate,
-            "memory": memory,
-            "precision": precision,
-        }
-        trial = forecast.Trial(runs, size, budget, protocol)
-        choice = models.Choice(model, rank, seed, dtype, device)
-        forecast.validate(choice, docs, folder, trial, run, shared)
+        choice = f.Choice(model, rank, seed, dtype, device, device_map, quantize, full)
+        options = f.PassOptions(
+            reduction=reduction, beta=beta, memory=memory, truncate=truncate, precision=precision
+        )
+        encoding, recipe = f.Encoding(loss_on, not no_eos, truncate), f.Recipe(optimizer, lr, steps)
+        run = f.Run(choice, docs, encoding, recipe, budget, options)
+        f.validate(run, f.Trial(runs, size, protocol, store), folder)
 
 
 @app.command()

@@ -6,8 +6,10 @@ All share one unlabelled heading. Without it, a text's first token outweighs its
 import time
 from pathlib import Path
 
-from gramtorch.cli import compute, models, outputs, plots, records, scores, terminal
+from gramtorch.cli import compute, outputs, plots, records, scores, terminal
+from gramtorch.cli.inputs import Encoding
 from gramtorch.files.gramfile import GramFile
+from gramtorch.models.loading import Choice
 
 CORPUS = Path(__file__).with_name("corpus.jsonl")
 SUBSET = [0, 1, 2, 3]
@@ -24,8 +26,10 @@ def run(model: str, out: Path | None) -> None:
 
     start = time.perf_counter()
     out.mkdir(parents=True, exist_ok=True)
-    compute.run(models.Choice(model), {"docs": docs}, out / "gram.safetensors", {"precond": "adam"})
-    result = GramFile.load(out / "gram.safetensors")
+    # An end token that every text shares would outweigh the topics.
+    encoding, file = Encoding(eos=False), out / "gram.safetensors"
+    compute.run(Choice(model), {"docs": docs}, encoding, {"precond": "adam"}, file)
+    result = GramFile.load(file)
     seconds = time.perf_counter() - start
     kernels = {"cpu": "the C++ kernels", "triton": "the Triton kernels"}
     used = kernels.get(result.facts["backend"], "plain torch")

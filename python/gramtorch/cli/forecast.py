@@ -1,32 +1,54 @@
 """The commands `predict` and `validate`."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich.console import Console
 
 import gramtorch
-from gramtorch.cli import models, outputs, plots, records, scores, terminal
-from gramtorch.cli.encoding import Encoded, placed_errors
+from gramtorch.cli import outputs, plots, records, scores, terminal
+from gramtorch.cli.inputs import Encoding, open_inputs
+from gramtorch.models.loading import Choice
+from gramtorch.passes.options import PassOptions
 from gramtorch.prediction import validation
+from gramtorch.prediction.training import Recipe
 from gramtorch.prediction.validation import Horizon
 from gramtorch.scores import subsets
 
 
-def predict(
-    choice: models.Choice, file: Path, wanted: scores.Wanted, top: int, out: Path | None, run: Any
-) -> None:
-    docs = records.read(file)
+class Run(NamedTuple):
+    """What both commands are told: a model, its documents, and the run to predict."""
+
+    choice: Choice
+    file: Path
+    encoding: Encoding
+    recipe: Recipe
+    budget: float
+    options: PassOptions
+
+
+def predict(run: Run, wanted: scores.Wanted, top: int, out: Path | None) -> None:
+    docs, recipe = records.read(run.file), run.recipe
     ids = records.ids_of(record.id for record in docs)
     subset = scores.select(wanted, ids)
-    model, tokenizer, _ = models.load(choice)
-    with placed_errors({"docs": docs}), Console(stderr=True).status("Predicting"):
+    with (
+        open_inputs(run.choice, {"docs": docs}, run.encoding) as inputs,
+        Console(stderr=True).status("Predicting"),
+    ):
         found = gramtorch.predict(
-            model, Encoded(tokenizer, docs, model, run["truncate"]), [subset], details=True, **run
+            inputs.model,
+            inputs.docs,
+            [subset],
+            optimizer=recipe.optimizer,
+            lr=recipe.lr,
+            steps=recipe.steps,
+            budget=run.budget,
+            details=True,
+            **run.options,
         )
     terminal.say(
-        "Loss changes in nats after {steps} steps of {optimizer} at lr {lr:g}. ".format(**run)
-        + f"Negative: the loss falls. Method: {found.methods[0]}."
+        f"Loss changes in nats after {recipe.steps} steps of {recipe.optimizer} "
+        f"at lr {recipe.lr:g}. Negative: the loss falls. Method: {found.methods[0]}."
     )
     changes = found.changes[0].tolist()
     scores.show(changes, subset, list(map(scores.describe, docs)), top, "change", gain=-1)
@@ -36,39 +58,41 @@ def predict(
 class Trial(NamedTuple):
     runs: int
     size: int | None
-    budget: float
     protocol: str
+    store: Path | None
 
 
-def validate(
-    choice: models.Choice, file: Path, folder: Path, trial: Trial, run: Any, shared: Any
-) -> None:
-    docs = records.read(file)
+def validate(run: Run, trial: Trial, folder: Path) -> None:
+    docs, recipe = records.read(run.file), run.recipe
     size = trial.size or min(max(len(docs) // 8, 1), 8)
     if len(docs) < size + 3:
         raise ValueError(
-            f"{file}: expected at least {size + 3} documents, to rank three outside a subset of "
-            f"{size}, got {len(docs)}"
+            f"{run.file}: expected at least {size + 3} documents, to rank three outside a "
+            f"subset of {size}, got {len(docs)}"
         )
     if trial.protocol == "trak" and trial.runs < 6:
         raise ValueError(f"--runs: expected at least 6 for this protocol, got {trial.runs}")
-    model, tokenizer, _ = models.load(choice)
-    tokens, chosen = (
-        Encoded(tokenizer, docs, model, shared["truncate"]),
-        subsets.sample(len(docs), trial.runs, size, choice.seed),
-    )
-    with placed_errors({"docs": docs}):
+    chosen = subsets.sample(len(docs), trial.runs, size, run.choice.seed)
+    with open_inputs(run.choice, {"docs": docs}, run.encoding) as (model, tokens, _, _):
         with terminal.progress_bar(trial.runs, "Retraining") as advance:
             runs = gramtorch.retrain(
-                model, tokens, chosen, details=True, progress=advance, **run, **shared
+                model,
+                tokens,
+                chosen,
+                optimizer=recipe.optimizer,
+                lr=recipe.lr,
+                steps=recipe.steps,
+                store=trial.store,
+                details=True,
+                **run.options | {"progress": advance},
             )
         with Console(stderr=True).status("Predicting"):
             horizons = validation.validate(
-                model, tokens, runs, budget=trial.budget, protocol=trial.protocol, **shared
+                model, tokens, runs, budget=run.budget, protocol=trial.protocol, **run.options
             )
     if not horizons:
-        raise ValueError(f"--lr: expected runs that stay finite, got none at {run['lr']:g}")
-    _show(horizons, run["steps"])
+        raise ValueError(f"--lr: expected runs that stay finite, got none at {recipe.lr:g}")
+    _show(horizons, recipe.steps)
 
     folder.mkdir(parents=True, exist_ok=True)
     columns = ["steps", "predictor", "lds", "low", "high", "gain", "gain_low", "gain_high"]

@@ -29,7 +29,7 @@ def check(path: Path | None, overwrite: bool, *, table: bool = False) -> None:
 
 
 def check_plot(path: Path | None, overwrite: bool) -> None:
-    """With no known ending, matplotlib would add one, and so write to another name."""
+    """Check a plot's name. With no known ending, matplotlib would write to another name."""
     if path is not None and path.suffix.lower() not in _PLOTS:
         raise ValueError(f"{path}: expected a name that ends in one of {', '.join(_PLOTS)}")
     check(path, overwrite)
@@ -40,7 +40,7 @@ def is_table(path: Path) -> bool:
 
 
 def new_folder(chosen: Path | None, default: str) -> Path:
-    """An empty or absent folder. It is not made yet."""
+    """Return the name of an empty or absent folder, without making it."""
     if chosen is None:
         free = (f"{default}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
         return next(folder for folder in map(Path, free) if not folder.exists())
@@ -52,7 +52,7 @@ def new_folder(chosen: Path | None, default: str) -> Path:
 def write_table(
     path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]], overwrite: bool = True
 ) -> None:
-    """CSV under a header, or a JSON array with an object a row."""
+    """Write CSV under a header, or a JSON array with an object per row."""
     from gramtorch.files.drafts import drafted
 
     with drafted(path, overwrite=overwrite) as draft:
@@ -84,7 +84,7 @@ def write_matrix(
 
 
 def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that looks like a formula."""
+    """Put a quote before text that a spreadsheet would run as a formula."""
     if (
         isinstance(cell, str)
         and re.match(r"\s*[=+\-@]|[\t\r]", cell)

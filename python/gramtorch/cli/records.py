@@ -3,8 +3,10 @@
 import csv
 import hashlib
 import io
+import itertools
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -12,9 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_FORMS = (("messages",), ("prompt", "completion"), ("text",))
-_KEYS = {"id", *(key for form in _FORMS for key in form)}
-_WANTED = "'text', 'prompt' with 'completion', or 'messages'"
+from gramtorch.data import rows as layouts
+
+_KEYS = {"id", *layouts.KEYS}
+_TITLE_LINES = 10  # how many may stand above a table's header
 _LONGEST, _DEEPEST = 100_000_000, 100  # a document's characters, and its levels of nesting
 
 Rows = Iterator[tuple[str, Any]]
@@ -23,15 +26,12 @@ Rows = Iterator[tuple[str, Any]]
 class Record(NamedTuple):
     place: str  # for errors: the file and the line
     id: str | None
-    fields: dict[str, Any]  # the keys of exactly one form
+    fields: dict[str, Any]  # a row that `layouts.normalise` has checked
 
     @property
     def text(self) -> str:
-        """For display."""
-        return " ".join(
-            value if isinstance(value, str) else " ".join(turn["content"] for turn in value)
-            for value in self.fields.values()
-        )
+        """The document's words, for display."""
+        return " ".join(map(layouts.text_of, layouts.contents(self.fields).values()))
 
 
 def read(path: Path) -> list[Record]:
@@ -40,64 +40,45 @@ def read(path: Path) -> list[Record]:
         reader = _data_set
     if reader is None:
         raise ValueError(f"{path}: expected a name that ends in one of {', '.join(_READERS)}")
-    records = [_record(f"{path}, {where}", row) for where, row in reader(path)]
+    records = [_record(f"{path}, {where}", row, path) for where, row in reader(path)]
     if not records:
         raise ValueError(f"{path}: expected at least one document, got none")
     return records
 
 
 def fingerprint(records: Iterable[Record]) -> str:
-    """The same for the same documents in the same order, whatever file they came from."""
-    contents = json.dumps([record.fields for record in records], sort_keys=True, default=str)
+    """Return a hash of the documents' texts in order, whatever file they came from."""
+    contents = json.dumps(
+        [layouts.contents(record.fields) for record in records], sort_keys=True, default=str
+    )
     return hashlib.sha256(contents.encode()).hexdigest()
 
 
 def ids_of(ids: Iterable[str | None]) -> list[str]:
-    """A document with no id goes by its position."""
+    """Return the documents' ids. A document with no id goes by its position."""
     return [str(i) if own in (None, "") else str(own) for i, own in enumerate(ids)]
 
 
-def _record(place: str, row: Any) -> Record:
-    if isinstance(row, str):
-        row = {"text": row}
-    if not isinstance(row, dict):
-        raise ValueError(f"{place}: expected an object with {_WANTED}, got {type(row).__name__}")
-    _check_unique(place, row)
-    row = {key.strip().lower(): value for key, value in row.items() if value is not None}
-    forms = [
-        form for form in _FORMS if set(form) <= row.keys() and any(row[key] != "" for key in form)
-    ]
-    if len(forms) != 1:
-        got = " and ".join(repr(form[0]) for form in forms) or f"no text in the fields {list(row)}"
-        raise ValueError(f"{place}: expected exactly one of {_WANTED}, got {got}")
-    fields = {key: row[key] for key in forms[0]}
-    chat = "messages" in fields or isinstance(fields.get("completion"), list)
-    for key, value in fields.items():
-        if chat:
-            fields[key] = _turns(place, key, value)
-        elif not isinstance(value, str):
-            raise ValueError(f"{place}: expected {key!r} to be a string, got {value!r:.60}")
-    _check_size(place, fields | {"id": row.get("id")})
-    return Record(place, str(row["id"]) if "id" in row else None, fields)
+def _record(place: str, row: Any, file: Path) -> Record:
+    name = None
+    if isinstance(row, dict):
+        _check_unique(place, row)
+        _check_size(place, {k: v for k, v in row.items() if k.strip().lower() in _KEYS})
+        name = next((value for key, value in row.items() if key.strip().lower() == "id"), None)
+    try:
+        fields = layouts.normalise(row)
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+    _check_size(place, fields)
+    if isinstance(images := fields.get("images"), list):  # Their paths start at the file's folder.
+        fields["images"] = [file.parent / own if isinstance(own, str) else own for own in images]
+    return Record(place, None if name is None else str(name), fields)
 
 
 def _check_unique(place: str, keys: Iterable[str]) -> None:
     names = [key.strip().lower() for key in keys]
     if twice := [name for name in _KEYS if names.count(name) > 1]:
         raise ValueError(f"{place}: expected one field named {twice[0]!r}, got several")
-
-
-def _turns(place: str, key: str, value: Any) -> list[dict[str, Any]]:
-    turns = _json(place, value) if isinstance(value, str) else value  # as a CSV cell holds them
-    if not isinstance(turns, list) or not all(
-        isinstance(turn, dict) and all(isinstance(turn.get(k), str) for k in ("role", "content"))
-        for turn in turns
-    ):
-        raise ValueError(
-            f"{place}: expected {key!r} to be a list of turns, each with a string 'role' and "
-            f"'content', got {value!r:.60}"
-        )
-    return turns
 
 
 def _decoded(path: Path) -> str:
@@ -161,30 +142,40 @@ def _json_array(path: Path) -> Rows:
 
 
 def _table(path: Path) -> Rows:
+    """The header is the first line that names a document's fields. Titles may stand above it."""
     text = _decoded(path)
-    delimiter, spaced = "\t" if path.suffix.lower() == ".tsv" else ",", False
-    with suppress(csv.Error):  # A single column has no delimiter to find.
-        dialect = csv.Sniffer().sniff(text.lstrip().partition("\n")[0], ",;\t|")
-        delimiter, spaced = dialect.delimiter, dialect.skipinitialspace
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True
-    )
-    rows = (row for row in reader if any(cell.strip() for cell in row))
+    lines, default = io.StringIO(text), "\t" if path.suffix.lower() == ".tsv" else ","
+    if stated := re.match(r'\s*"?sep=(.)"?', text):  # Excel reads such a line.
+        default = stated[1]
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    for start, line in itertools.islice(filled, _TITLE_LINES + 1):  # noqa: B007
+        delimiter, spaced = default, False
+        with suppress(csv.Error):  # A single column has no delimiter to find.
+            dialect = csv.Sniffer().sniff(line, default if stated else ",;\t|")
+            delimiter, spaced = dialect.delimiter, dialect.skipinitialspace
+        header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced))
+        if layouts.form_of({name.strip().lower(): None for name in header}):
+            break
+    else:
+        if not text.strip():
+            return
+        first = text.lstrip().partition("\n")[0]
+        raise ValueError(
+            f"{path}, line 1: expected a header with {layouts.WANTED}, got {first!r:.80}"
+        )
+    _check_unique(f"{path}, line {start}", header)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:
-        header = next(rows, [])
-        _check_unique(f"{path}, line {reader.line_num}", header)
-        if header and _KEYS.isdisjoint(name.strip().lower() for name in header):
-            raise csv.Error(f"expected a header with {_WANTED}, got {header!r:.80}")
-        for row in rows:
+        for row in (row for row in reader if any(cell.strip() for cell in row)):
             if len(row) != len(header):
                 raise csv.Error(
                     f"expected {len(header)} cells, like the header, got {len(row)}. "
                     f"Put text that holds {delimiter!r} in double quotes."
                 )
-            yield f"line {reader.line_num}", dict(zip(header, row, strict=True))
+            yield f"line {start + reader.line_num}", dict(zip(header, row, strict=True))
     except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+        raise ValueError(f"{path}, line {start + reader.line_num}: {error}") from None
 
 
 def _parquet(path: Path) -> Rows:
@@ -199,7 +190,7 @@ def _parquet(path: Path) -> Rows:
 
 
 def _data_set(path: Path) -> Rows:
-    """A folder or a hub's name, then maybe :CONFIG and @SPLIT. `datasets` runs none of its code."""
+    """Read a folder or a hub's name, with an optional :CONFIG and @SPLIT. No code of it is run."""
     import datasets
 
     datasets.disable_progress_bars()
@@ -227,9 +218,9 @@ def _data_set(path: Path) -> Rows:
         if split not in found:
             raise ValueError(f"{path}: expected @SPLIT after it, with one of {list(found)}")
         found = found[split]
-    found = found.select_columns(
-        [c for c in found.column_names if c.strip().lower() in _KEYS] or found.column_names
-    )
+    if not {"input_ids", "chosen_ids"} & {*found.column_names}:  # Those keep all their fields.
+        known = [name for name in found.column_names if name.strip().lower() in _KEYS]
+        found = found.select_columns(known or found.column_names)
     return ((f"row {number}", row) for number, row in enumerate(found, 1))
 
 

@@ -11,10 +11,15 @@ from rich.text import Text
 
 
 def visible(text: str) -> str:
-    """One line, with control characters spelt out."""
+    """Return the text on one line, with control characters spelt out."""
+    return spelt(" ".join(text.split()))
+
+
+def spelt(text: str) -> str:
+    """Return the text with its control characters, line ends included, spelt out."""
     return "".join(
         ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") or c in _REORDERING else c
-        for c in " ".join(text.split())
+        for c in text
     )
 
 
@@ -40,7 +45,7 @@ def plain_errors() -> Iterator[None]:
 def progress_bar(
     count: int, title: str = "Gradients", *, hidden: bool = False
 ) -> Iterator[Callable[[int], None]]:
-    """A bar over `count` documents, which starts again if they need another pass.
+    """Show a bar over `count` documents, which starts again if they need another pass.
 
     The library's log, which has the plan, is shown above it.
     """

@@ -10,23 +10,31 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from gramtorch.data.documents import IGNORED, Document
+from gramtorch.data.documents import Document
+from gramtorch.data.fields import IGNORED, JOINED, Fields, pieces_of
 
 
 class Batch:
-    """Documents in one row with no padding (`packed`), or in a row each, padded on the right."""
+    """Documents for one pass. They share a row if `packed`, or have a padded row each."""
 
-    def __init__(self, docs: Sequence[Document], *, packed: bool) -> None:
-        self.docs, self.packed = docs, packed and len(docs) > 1
-        self.fields = [doc.fields for doc in docs]
-        self.lengths = [doc.length for doc in docs]
+    def __init__(
+        self, docs: Sequence[Document], *, packed: bool, fields: Sequence[Fields] | None = None
+    ) -> None:
+        """`fields` replace the documents' own, as for one side of preference pairs."""
+        self.docs, self.packed, self.task = docs, packed and len(docs) > 1, docs[0].task
+        self.fields = fields or [doc.fields for doc in docs]
+        #: Each document's tokens. One with no `input_ids` counts as one.
+        self.lengths = [len(own["input_ids"]) if "input_ids" in own else 1 for own in self.fields]
         self.tokens = sum(self.lengths)
 
     def __len__(self) -> int:
         return len(self.docs)
 
     def field(self, key: str, pad_id: int = 0) -> Tensor:
+        """Return one field of all the documents, as the model takes it."""
         values = [fields[key] for fields in self.fields]
+        if key.startswith(JOINED):
+            return torch.cat(values)
         if self.packed:
             return torch.cat(values)[None]
         if len({value.shape for value in values}) == 1:
@@ -35,29 +43,40 @@ class Batch:
         return pad_sequence(values, batch_first=True, padding_value=padding.get(key, 0))
 
     @cached_property
-    def cu_seqlens(self) -> Tensor:
-        """The bounds of the documents in a packed row."""
-        return torch.tensor([0, *itertools.accumulate(self.lengths)], device="cpu")
+    def pieces(self) -> list[int]:
+        """The lengths of the texts that attention keeps apart. A document may pack several."""
+        if "position_ids" not in self.fields[0]:
+            return self.lengths
+        return [length for own in self.fields for length in pieces_of(own["position_ids"])]
 
-    @cached_property
-    def mask(self) -> Tensor:
-        """(documents, longest): where a padded batch has tokens."""
-        return torch.arange(max(self.lengths), device="cpu") < self.cu_seqlens.diff()[:, None]
+    def sides(self) -> list["Batch"]:
+        """Return the chosen texts of a batch of pairs, and then the rejected ones, both padded."""
+        halves = [
+            {key: own[key].split(pieces_of(own["position_ids"])) for key in ("input_ids", "labels")}
+            for own in self.fields
+        ]
+        sides = ([{key: both[i] for key, both in own.items()} for own in halves] for i in (0, 1))
+        return [Batch(self.docs, packed=False, fields=side) for side in sides]
 
     def axis(self, shape: Sequence[int]) -> int | None:
-        """The first axis of `shape` along which the documents can lie."""
+        """Return the first axis of a tensor's `shape` that can hold the batch's documents."""
         return next((i for i in range(len(shape)) if self.sizes(shape, i)), None)
 
     def sizes(self, shape: Sequence[int], axis: int) -> list[int] | None:
-        """Each document's share of an axis, or None if the documents cannot lie along it."""
+        """Return each document's share of an axis, or None if that axis cannot hold them."""
         count = len(self)
         if self.packed:
             return self.lengths if shape[axis] == self.tokens else None
-        whole = axis == 0 and shape[0] in (count, count * max(self.lengths))
-        return [shape[0] // count] * count if whole else None
+        whole = shape[0] in (count, count * max(self.lengths))
+        # Each document of a batch has equally many images, and so equally many patches.
+        whole |= shape[0] % count == 0 and any(key.startswith(JOINED) for key in self.fields[0])
+        return [shape[0] // count] * count if whole and axis == 0 else None
 
     def bounds(self, shape: Sequence[int]) -> list[int] | None:
-        """Each document's rows once `shape` is flattened, or None if they are not consecutive."""
+        """Return where each document's rows start and end once `shape` is flattened.
+
+        The result is None if a document's rows are not consecutive.
+        """
         rows = math.prod(shape)
         if len(self) == 1:
             return [0, rows]
@@ -68,6 +87,11 @@ class Batch:
         return [0, *(end * (rows // shape[axis]) for end in ends)]
 
 
+def padding_mask(lengths: Sequence[int]) -> Tensor:
+    """Return where rows of these lengths have entries once they are padded: (rows, longest)."""
+    return torch.arange(max(lengths), device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
+
+
 def group(
     docs: Sequence[Document],
     *,
@@ -76,13 +100,14 @@ def group(
     packed: bool,
     regime: Callable[[int], Hashable],
 ) -> Iterator[Sequence[Document]]:
-    """Batches of about `tokens` and at most `most` documents, of one kind and `regime` of length.
+    """Yield batches of about `tokens` tokens and at most `most` documents.
 
-    The longest go first, so that a lack of memory shows at once and later batches reuse buffers.
+    A batch has documents of one kind, for whose `reach` the function `regime` gives one value. The
+    longest go first, so that a lack of memory shows at once and later batches reuse buffers.
     """
     kinds = defaultdict(list)
     for doc in sorted(docs, key=lambda doc: -doc.length):
-        kinds[doc.kind, regime(doc.length)].append(doc)
+        kinds[doc.kind, regime(doc.reach)].append(doc)
     # A packed batch pads in attention alone, so it can mix lengths more freely.
     waste = 3.0 if packed else 1.25
     for same in kinds.values():

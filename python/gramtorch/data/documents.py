@@ -1,16 +1,13 @@
-"""Users' documents, checked and stripped of padding."""
+"""A corpus as a list of checked documents, which does not hold all their tokens."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from gramtorch.data.fields import Example, Fields, Rules, parse
 from gramtorch.files.digests import digest
-from gramtorch.models.structure import Limits, loaded_class
+from gramtorch.models.structure import loaded_class
 
-IGNORED = -100
 # Documents past this much are read again when they are needed, so a corpus is never copied whole.
 _KEPT_BYTES, _TENSOR_BYTES = 4 << 20, 500
 Docs = Iterable[Mapping[str, Any]]
@@ -28,153 +25,89 @@ class DocumentError(ValueError):
         return f"{kind} {self.index} ({self.source}[{self.index}]): {self.problem}"
 
 
-Fields = dict[str, Tensor]  # on the CPU, with no padding
-
-
 class Document:
-    """With `reread`, the fields are not kept: it makes them again from the index."""
+    """One document of a job.
 
-    __slots__ = ("_fields", "index", "key", "kind", "length", "size", "source")
+    Attributes:
+        task: how its loss is computed. `gramtorch.data.fields` lists the tasks.
+        form: its task and its fields' names and types. The self-check runs once per form.
+        kind: its form and those sizes that cannot be padded. A batch has documents of one kind.
+        length: about how many rows it gives the model's layers. For a text, that is its tokens.
+        reach: the highest position in it, plus one.
+        key: a hash of its contents.
+    """
+
+    __slots__ = (
+        "_fields",
+        "form",
+        "index",
+        "key",
+        "kind",
+        "length",
+        "reach",
+        "size",
+        "source",
+        "task",
+    )
 
     def __init__(
-        self, source: str, index: int, fields: Fields, reread: Callable[[int], Fields] | None = None
+        self,
+        source: str,
+        index: int,
+        example: Example,
+        reread: Callable[[int], Example] | None = None,
     ) -> None:
+        """With `reread`, the fields are not kept: that function makes them again from an index."""
+        self.task, fields, ragged, self.length = example
         self.source, self.index, self._fields = source, index, reread or fields
-        ids = fields.get("input_ids")
-        #: Its tokens. A document with no `input_ids` counts as one.
-        self.length = 1 if ids is None else len(ids)
         self.size = sum(value.numel() for value in fields.values())
-        self.key = digest(fields)
-        #: Documents of one kind can share a batch. With no tokens to mask, nothing is padded.
-        free = int("attention_mask" in fields or not (ids is None or ids.is_floating_point()))
-        self.kind = sys.intern(
-            str([(key, v.dtype, v.ndim, v.shape[free:]) for key, v in sorted(fields.items())])
-        )
+        self.reach = len(fields["input_ids"]) if "input_ids" in fields else self.length
+        if "position_ids" in fields:
+            self.reach = int(fields["position_ids"].max()) + 1
+        self.key, items = self._digest(fields), sorted(fields.items())
+        self.form = sys.intern(str([self.task, *((key, v.dtype, v.ndim) for key, v in items)]))
+        self.kind = sys.intern(self.form + str([v.shape[key in ragged :] for key, v in items]))
 
     @property
     def fields(self) -> Fields:
         if isinstance(self._fields, dict):
             return self._fields
-        fields = self._fields(self.index)
-        if digest(fields) != self.key:
+        fields = self._fields(self.index).fields
+        if self._digest(fields) != self.key:
             raise self.error("expected the same fields each time it is read, got others")
         return fields
 
     def error(self, problem: str) -> DocumentError:
         return DocumentError(self.source, self.index, problem)
 
+    def _digest(self, fields: Fields) -> str:
+        """A pair has the fields of a packed row, so its task is part of its hash."""
+        return digest(fields, self.task if self.task in ("preference", "reward") else None)
 
-def read(
-    source: str, docs: Docs, limits: Limits, *, causal: bool, truncate: bool
-) -> list[Document]:
-    """Check every document before any work starts. `causal` is for the next-token loss."""
+
+def read(source: str, docs: Docs, rules: Rules) -> list[Document]:
+    """Check every document before any work starts. `source` is what errors call the list."""
     if isinstance(docs, Mapping | str) or not isinstance(docs, Iterable):
         raise TypeError(
-            f"{source}: expected a sequence with one mapping a document, got {type(docs).__name__}"
+            f"{source}: expected a sequence with one mapping per document, "
+            f"got {type(docs).__name__}"
         )
     indexed = isinstance(docs, (Sequence, loaded_class("datasets", "Dataset")))
     items: Any = docs if indexed else list(docs)
 
-    def parse(index: int) -> Fields:
+    def example_at(index: int) -> Example:
         try:
-            return (_causal if causal else _any)(items[index], limits, truncate)
+            return parse(items[index], rules)
         except ValueError as error:
             raise DocumentError(source, index, str(error)) from None
 
     documents, kept = [], 0
     for index in range(len(items)):
-        fields = parse(index)
-        kept += sum(value.nbytes + _TENSOR_BYTES for value in fields.values())
-        documents.append(Document(source, index, fields, parse if kept > _KEPT_BYTES else None))
+        example = example_at(index)
+        kept += sum(value.nbytes + _TENSOR_BYTES for value in example.fields.values())
+        documents.append(
+            Document(source, index, example, example_at if kept > _KEPT_BYTES else None)
+        )
     if not documents:
         raise ValueError(f"{source}: expected at least one document, got none")
     return documents
-
-
-def _causal(doc: Mapping[str, Any], limits: Limits, truncate: bool) -> dict[str, Tensor]:
-    _check_mapping(doc)
-    ids = _tokens(doc, "input_ids")
-    labels = ids if doc.get("labels") is None else _tokens(doc, "labels", len(ids))
-    kept = _kept(doc, len(ids), limits, truncate)
-    ids, labels = ids[kept], labels[kept]
-    targets = labels[1:][labels[1:] != IGNORED]
-    if not len(targets):
-        raise ValueError(
-            f"expected a labelled token after the first, got no labelled token among {len(ids)}"
-        )
-    _check_vocabulary("input_ids", ids, limits)
-    _check_vocabulary("labels", targets, limits)
-    return {"input_ids": ids, "labels": labels}
-
-
-def _any(doc: Mapping[str, Any], limits: Limits, truncate: bool) -> dict[str, Tensor]:
-    """Every numeric field. Text columns, which a data set often keeps, are left out."""
-    _check_mapping(doc)
-    fields = {key: tensor for key, value in doc.items() if (tensor := _numeric(value)) is not None}
-    if not fields:
-        raise ValueError(f"expected numeric fields, got only {list(doc)}")
-    if "input_ids" not in fields or fields["input_ids"].is_floating_point():
-        return fields
-    ids = fields["input_ids"] = _tokens(doc, "input_ids")
-    kept = _kept(doc, len(ids), limits, truncate)
-    if not kept.any():
-        raise ValueError("expected at least one token, got none")
-    _check_vocabulary("input_ids", ids[kept], limits)
-    fields.setdefault("attention_mask", torch.ones_like(ids))
-    # A decoder's fields may have the length of the input by chance.
-    aligned = {"input_ids", "attention_mask", "token_type_ids"} & fields.keys()
-    if not limits.encoder_decoder:
-        aligned |= {key for key, value in fields.items() if value.shape[:1] == ids.shape}
-    if "labels" in aligned and not truncate and fields["labels"].ndim == 1:
-        dropped = fields["labels"][~kept]
-        if ((dropped != IGNORED) & (dropped != ids[~kept])).any():
-            return fields
-    return {key: value[kept] if key in aligned else value for key, value in fields.items()}
-
-
-def _check_mapping(doc: object) -> None:
-    if not isinstance(doc, Mapping):
-        raise ValueError(f"expected a mapping with input_ids, got {type(doc).__name__}")
-
-
-def _numeric(value: Any) -> Tensor | None:
-    try:
-        return torch.as_tensor(value, device="cpu").detach().clone()
-    except (TypeError, ValueError, RuntimeError):
-        return None
-
-
-def _tokens(doc: Mapping[str, Any], key: str, length: int | None = None) -> Tensor:
-    if key not in doc:
-        raise ValueError(f"expected the key {key!r}, got {list(doc)}. Tokenise the text first.")
-    values = _numeric(doc[key])
-    if values is not None and values.ndim == 2 and len(values) == 1:
-        values = values[0]  # as a tokenizer returns one text with return_tensors="pt"
-    if values is None or values.ndim != 1 or (values != values.long()).any():
-        raise ValueError(f"expected {key} to be a list of integers, got {doc[key]!r:.60}")
-    if length is not None and len(values) != length:
-        raise ValueError(f"expected {length} entries in {key}, like input_ids, got {len(values)}")
-    return values.long()
-
-
-def _kept(doc: Mapping[str, Any], length: int, limits: Limits, truncate: bool) -> Tensor:
-    """A mask of the tokens that are not padding and, if so asked, that fit the context."""
-    kept = torch.ones(length, dtype=torch.bool, device="cpu")
-    if doc.get("attention_mask") is not None:
-        kept = _tokens(doc, "attention_mask", length).bool()
-    if limits.context is None or (count := int(kept.sum())) <= limits.context:
-        return kept
-    if not truncate:
-        raise ValueError(
-            f"expected at most {limits.context} tokens, the model's context length, got {count}. "
-            "Split it, or ask to truncate."
-        )
-    return kept & (kept.cumsum(0) <= limits.context)
-
-
-def _check_vocabulary(key: str, ids: Tensor, limits: Limits) -> None:
-    size = limits.vocabulary
-    if size is not None and (outside := ids[(ids < 0) | (ids >= size)]).numel():
-        raise ValueError(
-            f"expected {key} within the vocabulary, 0 to {size - 1}, got {int(outside[0])}"
-        )

@@ -1,119 +1,262 @@
-"""Turns texts and chats into tokens, with labels on the part that is trained on."""
+"""Turns texts and chats into documents, with the tokens and labels that TRL's trainers use."""
 
-import bisect
 import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, Literal
 
-from gramtorch.data.documents import IGNORED
+from torch import nn
 
-# Up to this many turns, each is found by rendering the whole chat before it.
-_FEW_TURNS = 32
-# A text with more characters than this for each token of the context is read only in part.
-_CHARACTERS = 16
+from gramtorch.data import images
+from gramtorch.data import rows as layouts
+from gramtorch.data.chats import Chat, Span, require_template
+from gramtorch.data.replies import reply_spans, shared_length
+from gramtorch.data.rows import Row
+from gramtorch.data.tokenising import Limit, labelled, tokenise
+from gramtorch.models import structure
+from gramtorch.models.interface import interface_of
 
-
-class Limit(NamedTuple):
-    """The model's context, and whether a longer document is cut to it or refused."""
-
-    tokens: int | None = None
-    truncate: bool = False
-
-
-_UNLIMITED = Limit()
+LossOn = Literal["assistant", "last", "all"]
 
 
 def encode(
-    tokenizer: Any, fields: Mapping[str, Any], *, special: bool = True, limit: Limit = _UNLIMITED
-) -> dict[str, list[int]]:
-    """`fields` has `text`, `prompt` with `completion`, or `messages`.
+    tokenizer: Any,
+    rows: Iterable[Mapping[str, Any] | str],
+    *,
+    loss_on: LossOn = "assistant",
+    eos: bool = True,
+    model: nn.Module | None = None,
+) -> list[dict[str, Any]]:
+    """Return the documents that a trainer would make of these rows, ready for `gram`.
 
-    Without `special`, a prompt is taken to have its special tokens already. A text far beyond the
-    `limit` is not tokenised to its end.
+    A row has `text`, `messages`, `prompt` with `completion`, or `chosen` with `rejected`, or is in
+    the ShareGPT or the Alpaca layout. A row that has `input_ids` is taken as it stands.
+
+    Args:
+        tokenizer: the model's tokenizer, or its processor if rows have images.
+        rows: mappings, such as those of a `datasets.Dataset`, or plain strings.
+        loss_on: which tokens are scored. "assistant" takes completions and each of the assistant's
+            turns, and "last" only the last of those. "all" takes every token.
+        eos: end each text and completion with the end token, as in training. Pass False for
+            queries, to score them as they are written. Chats have their template's own.
+        model: the model that the documents are for. An encoder-decoder model needs this. Without
+            it, a row with a `label` is for a classifier, and any other for a causal model.
     """
-    from jinja2 import TemplateError
-
-    try:
-        # JSON can hold half a surrogate pair, which no tokenizer takes.
-        json.dumps(fields, ensure_ascii=False, default=str).encode()
-        if "text" in fields:
-            return {"input_ids": _tokenise(tokenizer, fields["text"], limit)["input_ids"]}
-        if "messages" in fields:
-            return _chat(tokenizer, fields["messages"], 0, limit)
-        prompt, whole = fields["prompt"], fields["prompt"] + fields["completion"]
-        if isinstance(prompt, list):
-            return _chat(tokenizer, whole, len(prompt), limit)
-        return _labelled(tokenizer, whole, [(len(prompt), len(whole))], limit, special=special)
-    except TemplateError as error:
-        raise ValueError(f"the chat template refuses it: {error}") from None
-
-
-def require_template(tokenizer: Any) -> None:
-    if not tokenizer.chat_template:
-        raise ValueError(
-            "expected a model with a chat template, got one without. Use a chat model."
+    if isinstance(rows, Mapping | str):
+        raise TypeError(
+            f"rows: expected a sequence with one mapping per row, got {type(rows).__name__}"
         )
+    encoder, docs = Encoder(tokenizer, loss_on, eos, model), []
+    for index, row in enumerate(rows):
+        try:
+            docs.append(encoder(layouts.normalise(row)))
+        except ValueError as error:
+            raise ValueError(f"rows[{index}]: {error}") from None
+    return docs
 
 
-def _chat(
-    tokenizer: Any, turns: list[dict[str, Any]], first: int, limit: Limit
-) -> dict[str, list[int]]:
-    """Labels the assistant's turns from turn `first` on, each with its closing tokens."""
-    require_template(tokenizer)
+class Encoder:
+    """Does `encode`'s work for one normalised row at a time."""
 
-    def render(own: list[dict[str, Any]], *, prompt: bool = False) -> str:
-        return tokenizer.apply_chat_template(own, tokenize=False, add_generation_prompt=prompt)
+    def __init__(
+        self,
+        tokenizer: Any,
+        loss_on: str,
+        eos: bool,
+        model: nn.Module | None,
+        limit: Limit | None = None,
+    ) -> None:
+        """A text that is far beyond the `limit` is not tokenised to its end."""
+        if loss_on not in ("assistant", "last", "all"):
+            raise ValueError(f"loss_on: expected 'assistant', 'last' or 'all', got {loss_on!r}")
+        self._processor, self._tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)
+        self._loss_on, self._limit = loss_on, limit or Limit()
+        self._eos = (getattr(self._tokenizer, "eos_token", None) or "") if eos else ""
+        transformer = None if model is None else structure.transformer_of(model)
+        self._head = None if transformer is None else interface_of(transformer).head
+        self._classes = getattr(getattr(transformer, "config", None), "label2id", None) or {}
 
-    def locate(own: list[dict[str, Any]], skip: int, place: int) -> tuple[int, int] | None:
-        """The span of the last of these turns, if their text from `skip` on stands at `place`."""
-        before, through = render(own[:-1], prompt=True), render(own)
-        if through.startswith(before) and whole.startswith(through[skip:], place):
-            return place + len(before) - skip, place + len(through) - skip
-        return None
-
-    whole, spans = render(turns), list[tuple[int, int]]()
-    replies = [i for i in range(first, len(turns)) if turns[i]["role"] == "assistant"]
-    for previous, i in zip([0, *replies], replies, strict=False):
-        span = None
-        if spans and i > _FEW_TURNS:  # The chat's opening stands in for all that came before.
-            opening = turns[: replies[0] + 1]
-            span = locate(opening + turns[previous + 1 : i + 1], spans[0][1], spans[-1][1])
-        if not (span := span or locate(turns[: i + 1], 0, 0)):
-            raise ValueError(
-                f"the chat template rewrites turn {i} as the chat grows, so its tokens cannot "
-                "be told apart. Give the text as 'prompt' and 'completion'."
+    def __call__(self, row: Row) -> dict[str, Any]:
+        form = layouts.form_of(row)
+        if form in ("tokens", "tokenised pair"):
+            return row
+        # JSON can hold half a surrogate pair, which no tokenizer takes.
+        json.dumps(row, ensure_ascii=False, default=str).encode()
+        if form == "pair":
+            return self._pair(row)
+        head = self._head or (
+            "sequence" if "labels" in row and form in ("text", "image") else "causal"
+        )
+        if head == "sequence":
+            return self._classified(row)
+        if form == "instruction":
+            chat = head == "causal" and bool(getattr(self._tokenizer, "chat_template", None))
+            row = layouts.from_alpaca(row, chat=chat, wrapped=head == "causal")
+        if head == "seq2seq" and isinstance(row.get("completion"), str) and "images" not in row:
+            target = self._tokenizer(text_target=row["completion"], verbose=False)["input_ids"]
+            return dict(tokenise(self._tokenizer, row["prompt"], self._limit)) | {"labels": target}
+        if head != "causal" or form == "image":
+            wanted = (
+                "'prompt' with 'completion'" if head == "seq2seq" else "'input_ids' and 'labels'"
             )
-        spans.append(span)
-    # The template has put in the special tokens already.
-    return _labelled(tokenizer, whole, spans, limit, special=False)
+            raise ValueError(f"expected {wanted} for this kind of model, got {[*row]}")
+        return self._causal(row)
 
+    def _causal(self, row: Row) -> dict[str, Any]:
+        spans: list[Span] | None = None  # With none, every token is labelled.
+        if "messages" in row or isinstance(row.get("completion"), list):
+            (text, spans), special = self._chat(row), False
+        else:
+            prompt = row.get("prompt", "")
+            text = prompt + self._ended(row["completion" if "completion" in row else "text"])
+            if "completion" in row and self._loss_on != "all":
+                spans = [(len(prompt), len(text))]
+            special = self._needs_bos(text)
+        if spans is None:
+            ids = tokenise(self._tokenizer, text, self._limit, add_special_tokens=special)[
+                "input_ids"
+            ]
+            tokens = {"input_ids": ids, "labels": list(ids)}
+        else:
+            tokens = labelled(self._tokenizer, text, spans, self._limit, special=special)
+        if "images" in row:
+            return images.process(self._processor, row["images"], text, tokens)
+        return tokens
 
-def _labelled(
-    tokenizer: Any, text: str, spans: list[tuple[int, int]], limit: Limit, *, special: bool
-) -> dict[str, list[int]]:
-    """The text is tokenised as one. A token is labelled if it overlaps one of the rising spans."""
-    tokens = _tokenise(
-        tokenizer, text, limit, add_special_tokens=special, return_offsets_mapping=True
-    )
-    stops, labels = [stop for _, stop in spans], []
-    for token, (start, end) in zip(tokens["input_ids"], tokens["offset_mapping"], strict=True):
-        i = bisect.bisect_right(stops, start)
-        labels.append(token if i < len(spans) and end > spans[i][0] else IGNORED)
-    return {"input_ids": tokens["input_ids"], "labels": labels}
+    def _chat(self, row: Row) -> tuple[str, list[Span] | None]:
+        """Return a chat's text, and the spans that are scored."""
+        first = len(row["prompt"]) if "completion" in row else 0
+        turns = row["prompt"] + row["completion"] if "completion" in row else row["messages"]
+        replies = [i for i in range(first, len(turns)) if turns[i]["role"] == "assistant"]
+        if odd := [w for i in replies if (w := turns[i].get("weight")) not in (None, 0, 1)]:
+            raise ValueError(f"expected turns of weight 0 or 1, got {odd[0]!r}")
+        chosen = [i for i in replies if turns[i].get("weight") != 0]
+        chosen = chosen[-1:] if self._loss_on == "last" else chosen
+        # SFTTrainer's `assistant_only_loss` takes a template that marks the replies.
+        marking = self._marking_template if self._loss_on == "assistant" and not first else None
+        chat = self._rendered(row, turns, marking)
+        added = len(chat.turns) - len(turns)  # A row's `system` becomes a turn.
+        if self._loss_on == "all":
+            skipped = [reply_spans(chat)[i + added] for i in replies if i not in chosen]
+            ends = [0, *(end for span in skipped for end in span), len(chat.text)]
+            return chat.text, list(zip(ends[::2], ends[1::2], strict=True)) if skipped else None
+        if first and chosen == list(range(first, len(turns))):
+            prompt = chat.render(chat.turns[: first + added], prompt=True)
+            return chat.text, [(shared_length(prompt, chat.text), len(chat.text))]
+        marked = chat.marked_spans() if "endgeneration" in chat.template else []
+        if marked and not first and chosen == replies:
+            return chat.text, marked
+        found = reply_spans(chat)
+        spans = [found[i + added] for i in chosen if i + added in found]
+        within = [(a, b) for a, b in marked if any(a < end and start < b for start, end in spans)]
+        return chat.text, within or spans
 
+    def _rendered(self, row: Row, turns: list[Row], template: str | None = None) -> Chat:
+        owner = (
+            self._processor if getattr(self._processor, "chat_template", None) else self._tokenizer
+        )
+        require_template(owner)
+        options = row.get("chat_template_kwargs", {})
+        if not isinstance(options, Mapping):
+            raise ValueError(f"expected chat_template_kwargs to be an object, got {options!r:.60}")
+        options = {"tools": row.get("tools") or None, **options}
+        own = owner.chat_template
+        if isinstance(own, Mapping):
+            own = own["tool_use" if options["tools"] and "tool_use" in own else "default"]
+        if "system" in row and turns and turns[0]["role"] != "system":
+            turns = [{"role": "system", "content": row["system"]}, *turns]
+        if "images" in row:
+            from trl.data_utils import prepare_multimodal_messages
 
-def _tokenise(tokenizer: Any, text: str, limit: Limit, **options: Any) -> Any:
-    """A long text is read in growing pieces, until one has twice the context's tokens."""
-    size = len(text) if limit.tokens is None else _CHARACTERS * limit.tokens
-    while True:
-        tokens = tokenizer(text[:size], verbose=False, **options)
-        if limit.tokens is None or size >= len(text):
-            return tokens
-        if (count := len(tokens["input_ids"])) > 2 * limit.tokens:
-            if limit.truncate:
-                return tokens
-            raise ValueError(
-                f"expected at most {limit.tokens} tokens, the model's context length, got over "
-                f"{count}. Split it, or ask to truncate."
+            turns = prepare_multimodal_messages(turns, row["images"])
+        else:
+            parts = (
+                p
+                for turn in turns
+                if isinstance(turn.get("content"), list)
+                for p in turn["content"]
             )
-        size *= 2
+            if media := [
+                p["type"] for p in parts if re.match("image|video|audio|input_", str(p.get("type")))
+            ]:
+                raise ValueError(
+                    f"expected text, or images in the row's 'images', got a part {media[0]!r}"
+                )
+        return Chat(self._tokenizer, template or own, turns, options)
+
+    @cached_property
+    def _marking_template(self) -> str | None:
+        from trl.chat_template_utils import get_training_chat_template
+
+        try:
+            return get_training_chat_template(self._processor, require_prefix_preservation=False)
+        except (ValueError, TypeError):  # TRL has none for this template, or there is no template.
+            return None
+
+    def _pair(self, row: Row) -> dict[str, Any]:
+        """Tokenise as DPOTrainer does. The completions start where either leaves the prompt."""
+        from trl.data_utils import extract_prompt
+
+        if "images" in row:
+            raise ValueError("expected a pair of texts or chats, got images too. Use loss_fn.")
+        if not (row["chosen"] and row["rejected"]) and "prompt" not in row:
+            raise ValueError("expected a chosen and a rejected text, got an empty one")
+        row = row if "prompt" in row else row | extract_prompt(row)
+        prompt, sides = row["prompt"], (row["chosen"], row["rejected"])
+        if isinstance(prompt, list):
+            chats = [self._rendered(row, prompt + side) for side in sides]
+            asked = chats[0].turns[: len(chats[0].turns) - len(sides[0])]
+            texts = [chats[0].render(asked, prompt=True) if asked else "", *(c.text for c in chats)]
+        else:
+            texts = [prompt, *(prompt + self._ended(side) for side in sides)]
+        ids = []
+        for text in texts:
+            special = isinstance(prompt, str) and self._needs_bos(text)
+            ids.append(
+                tokenise(self._tokenizer, text, self._limit, add_special_tokens=special)[
+                    "input_ids"
+                ]
+            )
+        cut = shared_length(*ids)
+        found = {
+            "prompt_ids": ids[0][:cut],
+            "chosen_ids": ids[1][cut:],
+            "rejected_ids": ids[2][cut:],
+        }
+        return found | {key: float(value) for key, value in row.items() if key.startswith("ref_")}
+
+    def _classified(self, row: Row) -> dict[str, Any]:
+        """A classifier's input gets no end token but its tokenizer's own."""
+        if "labels" not in row or not row.keys() & {"text", "images"}:
+            raise ValueError(
+                f"expected 'text' or 'image' with a 'label' for a classifier, got {[*row]}"
+            )
+        label = row["labels"]
+        if isinstance(label, str):
+            try:
+                label = (
+                    self._classes[label.strip()] if label.strip() in self._classes else float(label)
+                )
+            except ValueError:
+                raise ValueError(
+                    f"expected a label that is a number or one of {[*self._classes]!s:.200}, "
+                    f"got {label!r:.60}"
+                ) from None
+        if "images" in row:
+            return images.process(self._processor, row["images"], None, {}) | {"labels": label}
+        options = {
+            "text_pair": row.get("text_pair"),
+            "add_special_tokens": self._needs_bos(row["text"]),
+        }
+        if self._limit.truncate:  # The tokenizer keeps its closing token when it cuts.
+            options |= {"truncation": True, "max_length": self._limit.tokens}
+        return dict(tokenise(self._tokenizer, row["text"], self._limit, **options)) | {
+            "labels": label
+        }
+
+    def _ended(self, text: str) -> str:
+        return text if text.endswith(self._eos) else text + self._eos
+
+    def _needs_bos(self, text: str) -> bool:
+        return not ((bos := self._tokenizer.bos_token) and text.startswith(bos))

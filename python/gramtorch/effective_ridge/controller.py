@@ -97,11 +97,15 @@ class EffectiveRidge(nn.Module):
 
     @property
     def strength(self) -> float:
-        """k."""
+        """k, the multiple of the weight that `correct` adds to the gradient."""
         return 0.0 if self.target is None else self._state.strength
 
     def observe(self, h: Tensor, y: Tensor) -> None:
-        """The head's inputs (..., d), and its targets (..., k) or integer class labels (...)."""
+        """Take in a batch: the head's inputs (..., d), and targets (..., k) or class labels.
+
+        Integer labels enter one-hot, and -100 is ignored. Bad shapes or values raise an error and
+        change nothing.
+        """
         state, head = self._state, self._head
         h, labels = h.detach(), head.check(h, y)
         self._check_values(h, y, labels)
@@ -180,7 +184,7 @@ class EffectiveRidge(nn.Module):
             )
 
     def next_strength(self, error: float, drift: float) -> float:
-        """k after a good fit. What λ̂'s own `drift` will soon make up is left to it."""
+        """Return k after a good fit. It does not correct what λ̂'s own `drift` will soon close."""
         ahead = error + _LEAD * drift
         return self._state.strength - self.rate * (
             min(ahead, error, key=abs) if ahead * error > 0 else 0

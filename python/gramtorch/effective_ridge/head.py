@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gramtorch.data.documents import IGNORED
+from gramtorch.data.fields import IGNORED
 from gramtorch.models import peft
 
 
@@ -22,7 +22,7 @@ class Head:
         self.outputs, self.inputs = self.base.weight.shape
 
     def weight(self) -> Tensor:
-        """(outputs, inputs), adapters included."""
+        """Return the (outputs, inputs) weight, with its adapters added."""
         layer, weight = self._module, self.base.weight
         if self._adapted:
             factors: Any = peft.factor_modules(layer)
@@ -47,7 +47,7 @@ class Head:
                     param.grad.add_(grad)
 
     def check(self, h: Tensor, y: Tensor) -> bool:
-        """Whether `y` holds class labels. Shapes alone are checked."""
+        """Check the shapes of a batch, and return whether `y` holds class labels."""
         if h.shape[-1:] != (self.inputs,):
             raise ValueError(f"h: expected shape (..., {self.inputs}), got {tuple(h.shape)}")
         rows = h.shape[:-1]
@@ -65,7 +65,7 @@ class Head:
         return int(high) < self.outputs and (int(low) >= 0 or not y[y < 0].ne(IGNORED).any())
 
     def rows(self, h: Tensor, y: Tensor, labels: bool) -> tuple[Tensor, Tensor]:
-        """Two matrices. Labels become one-hot, and rows labelled -100 are left out."""
+        """Return inputs and targets as matrices. Labels become one-hot, and -100 drops a row."""
         h = h.reshape(-1, self.inputs)
         if not labels:
             return h, y.reshape(-1, self.outputs)

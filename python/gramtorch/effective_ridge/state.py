@@ -17,7 +17,10 @@ _OPTIONAL = "estimate", "misfit", "target"  # saved as -1 while they are NaN
 
 @dataclass
 class State:
-    """Moments are about the first batch's mean, so that centring them cancels no digits."""
+    """The controller's state.
+
+    Moments are taken about the first batch's mean, so that centring them cancels no digits.
+    """
 
     origin: Tensor  # (d,); zero for a head with no bias
     mean_h: Tensor
@@ -44,7 +47,7 @@ class State:
         return cls(*zeros)
 
     def add(self, h: Tensor, y: Tensor, head: Head, share: float, shared: bool) -> None:
-        """A batch gets at least `share` of the averages. A `shared` one is all ranks' rows."""
+        """Average in a batch, with a weight of at least `share`. If `shared`, take all ranks'."""
         if self.cov.device != h.device:
             vars(self).update(
                 {k: v.to(h.device) for k, v in vars(self).items() if torch.is_tensor(v)}
@@ -64,7 +67,7 @@ class State:
             self.weight += head.weight()
 
     def centred(self, head: Head) -> tuple[Tensor, Tensor]:
-        """Σ and c. A free bias takes the means out of them."""
+        """Return Σ and c. If the head has a bias, they are centred."""
         h = self.mean_h * (head.base.bias is not None)
         common = h.outer(h) if self.cov.ndim == 2 else h.square()
         return self.cov - common, self.cross - self.mean_y.outer(h)
@@ -80,7 +83,7 @@ class State:
         return found
 
     def loaded(self, saved: Mapping[str, Tensor]) -> "State":
-        """A new state, of this one's shapes and device."""
+        """Return a new state from saved tensors, with this one's shapes and device."""
         if (version := int(saved["format_version"])) != FORMAT_VERSION:
             raise ValueError(f"state_dict: expected format version {FORMAT_VERSION}, got {version}")
         found: dict[str, Any] = {}
@@ -94,7 +97,7 @@ class State:
 
 
 def _means(shared: bool, rows: int, *sums: Tensor) -> list[Tensor]:
-    """Nothing, if there are no rows."""
+    """Divide sums by the number of rows, over all ranks if `shared`. With no rows, return none."""
     if shared:
         dist.all_reduce(flat := torch.cat([sums[0].new_tensor([rows]), *map(torch.ravel, sums)]))
         rows, parts = int(flat[0]), flat[1:].split([own.numel() for own in sums])
@@ -103,5 +106,5 @@ def _means(shared: bool, rows: int, *sums: Tensor) -> list[Tensor]:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """A finite sum proves it in one pass. An infinite one may be an overflow."""
+    """Return whether all entries are finite. A finite sum proves that in one pass."""
     return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())

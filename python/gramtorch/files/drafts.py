@@ -1,4 +1,4 @@
-"""Files and folders that are not finished yet, and that a killed process leaves to the next."""
+"""Temporary files and folders. Those of a killed process are removed by the next job."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ _STALE_SECONDS = 7 * 24 * 3600
 
 @contextmanager
 def scratch(parent: Path, prefix: str = DRAFT) -> Iterator[Path]:
-    """A new folder that is removed afterwards. Its lock shows that its process lives."""
+    """Yield a new folder, and remove it afterwards. Its lock shows that its process is alive."""
     with (
         tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as folder,
         FileLock(Path(folder, "new.lock")),
@@ -47,7 +47,7 @@ def remove_stale(parent: Path, prefix: str = DRAFT) -> None:
 def drafted(
     path: str | os.PathLike[str], *, overwrite: bool = True, tidy: bool = True
 ) -> Iterator[Path]:
-    """A name to write to, which becomes `path` if no error comes.
+    """Yield a temporary name to write to, which becomes `path` if there is no error.
 
     Args:
         overwrite: without it, a file that has appeared meanwhile stays. The new one then gets

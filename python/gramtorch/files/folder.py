@@ -17,6 +17,10 @@ _MANIFEST, _LOCK = "manifest", "writer.lock"
 Contents = tuple[dict[str, Tensor], dict[str, Any]]
 
 
+class MismatchError(ValueError):
+    """A store was made from other inputs."""
+
+
 class Folder:
     def __init__(self, path: str | os.PathLike[str], kind: Format) -> None:
         self.path, self._format = Path(path), kind
@@ -32,7 +36,10 @@ class Folder:
         self._format.write(self.file(name), tensors, {**facts, **sums}, False)
 
     def get(self, name: str, *, check: bool = True) -> Contents:
-        """The tensors map the file. Without `check` they are not read, and only the facts are."""
+        """Return a file's tensors, which map the file, and its facts.
+
+        Without `check`, the tensors' checksum is not tested, so they are not read.
+        """
         try:
             tensors, facts = self._format.read(self.file(name), mapped=True)
         except VersionError:
@@ -49,7 +56,7 @@ class Folder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Be the one writer. The lock ends with the process, however that ends."""
+        """Hold the folder's lock for writing. It is released however the process ends."""
         self.path.mkdir(parents=True, exist_ok=True)
         others = [e.name for e in self.path.iterdir() if e.name != _LOCK and e.name[0] != "."]
         if others and not self.file(_MANIFEST).exists():
@@ -70,14 +77,16 @@ class Folder:
         return self.get(_MANIFEST) if self.file(_MANIFEST).exists() else None
 
     def claim(self, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+        """Write the manifest, which ties the folder to one set of inputs."""
         self.put(_MANIFEST, tensors, facts)
 
-    def refusal(self, what: str) -> ValueError:
-        return ValueError(
+    def refusal(self, what: str) -> MismatchError:
+        return MismatchError(
             f"store: {self.path} was made from other inputs: {what}. Use a new folder."
         )
 
     def compare(self, stored: Mapping[str, Any], key: Mapping[str, Any]) -> None:
+        """Raise an error that names the first entry of `key` that differs from the stored one."""
         for name, value in key.items():
             if stored.get(name) != value:
                 shown = f" was {stored.get(name)!r}, and is now {value!r}"

@@ -20,7 +20,7 @@ class VersionError(ValueError):
 
 
 class Format(NamedTuple):
-    """The metadata has `format`, `format_version`, and each fact as JSON under its own key."""
+    """A named, versioned kind of file. Each of a file's facts is JSON in its metadata."""
 
     name: str
     version: int
@@ -49,7 +49,7 @@ class Format(NamedTuple):
     def read(
         self, path: str | os.PathLike[str], *, mapped: bool = False
     ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The tensors and the facts. A file with no format version has no facts.
+        """Return the tensors and the facts. A file with no format version has no facts.
 
         `mapped` tensors take memory only for the pages that are read, and only while they live.
         """

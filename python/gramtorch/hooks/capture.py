@@ -26,7 +26,7 @@ from gramtorch.preconditioners.frozen import IDENTITY, transform
 def capture(
     model: nn.Module, *, precond: PrecondSource = "identity", cu_seqlens: Tensor | None = None
 ) -> Iterator["Capture"]:
-    """Around one forward and one backward pass. Afterwards, `.gram` is the batch's (B, B) Gram.
+    """Watch one forward and one backward pass. Afterwards, `.gram` is the batch's (B, B) Gram.
 
     g_i is example i's share of the gradient of whatever was differentiated, so the shares add up to
     it. Hooks only watch: gradients and random numbers are as they would have been. A compiled
@@ -46,7 +46,7 @@ def capture(
 
 
 def _packed_bounds(arguments: dict[str, Any]) -> list[int] | None:
-    """The examples of a padding-free batch, found as transformers finds them."""
+    """Return the bounds of the examples in a padding-free batch, as transformers finds them."""
     if (bounds := arguments.get("cu_seq_lens_q")) is not None:
         return bounds.tolist()
     positions = arguments.get("position_ids")
@@ -101,7 +101,10 @@ class Capture:
         return gram
 
     def finish(self) -> None:
-        """Problems wait until now, so that the user's backward pass is never cut short."""
+        """Check that the examples' gradients add up, and raise any problem that was seen.
+
+        Problems wait until now, so that the user's backward pass is never cut short.
+        """
         self._uses.clear()
         if self._problem or self._norms:
             gram = self.gram
@@ -176,7 +179,7 @@ class Capture:
     def _replay(
         self, module: Any, x: Tensor, dy: Tensor, rest: Any, kwargs: Any, bounds: list[int]
     ) -> None:
-        """A norm, an embedding or a convolution runs again on each example alone."""
+        """Run a norm, an embedding or a convolution again on each example alone."""
         params = [p for p in module.parameters(recurse=False) if p.requires_grad]
         if self._bounds is None:
             pieces = zip(x.chunk(len(bounds) - 1), dy.chunk(len(bounds) - 1), strict=True)
@@ -206,7 +209,7 @@ class Capture:
             self._uses[param].append(stacked.view(-1, *self._schema.blocks[param].shape))
 
     def _on_gradient(self, block: Block, gradient: Tensor | None) -> None:
-        """All uses of the parameter have been differentiated by now."""
+        """Add a parameter's part of the Gram. All its uses have been differentiated by now."""
         uses = self._uses.pop(block.param, [])
         if self._problem or gradient is None:
             return
@@ -220,6 +223,10 @@ class Capture:
         whole = (gradient.detach() if gradient.requires_grad else gradient).to(self._device)
         whole, root = whole.to_dense() if whole.is_sparse else whole, self._roots.of(block)
         if root is not IDENTITY:
+            try:
+                self._roots.check(block, held)
+            except ValueError as error:
+                self._problem = str(error)
             held, whole = transform(root, held), transform(root, whole.reshape(1, *block.shape))
             whole = whole if root.diag is None else whole * root.diag.sqrt()
         # By row: one norm over 50M entries is 1% off in float32.

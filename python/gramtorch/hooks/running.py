@@ -12,7 +12,7 @@ _CPU_ENTRIES, _GPU_ENTRIES = 2_000_000, 1 << 25
 
 
 class RunningGram:
-    """Small layers' gradients gather in a panel on the device of `like`, and share one product."""
+    """Sums layers' Grams on the device of `like`. Small layers share a panel and one product."""
 
     def __init__(self, like: Tensor) -> None:
         self._like, self._entries = like, _CPU_ENTRIES if like.is_cpu else _GPU_ENTRIES
@@ -41,7 +41,7 @@ class RunningGram:
         self._used += m * n
 
     def total(self) -> Tensor | None:
-        """All that was added, or None if nothing was."""
+        """Return the sum, or None if nothing was added."""
         self._flush()
         self._panel = None
         return self._gram

@@ -148,6 +148,8 @@ def ridge_scores(
     Only the gradients of the subsets' members stay in memory.
     """
     settings = JobSettings.of("ridge_scores", JobOptions, options)
+    if settings.query_loss_fn:
+        raise ValueError("query_loss_fn: expected none, since ridge_scores has no queries")
     items: Any = docs if isinstance(docs, Sized) else list(docs)
     lists, lambdas = subset_lists(subsets, len(items)), RidgePath(lambda0).lambda0
     members = sorted({i for subset in lists for i in subset})

@@ -14,7 +14,7 @@ from gramtorch.preconditioners.frozen import Preconditioner
 
 
 class Tile(NamedTuple):
-    """Entries of the result, for each key of `by`. A `mirrored` one is its transpose too."""
+    """A block of the result for each key of `by`. A `mirrored` one stands for its transpose too."""
 
     rows: list[int]
     cols: list[int]
@@ -64,7 +64,10 @@ class Features:
         return map(self.prepare, self.engine.stream(docs))
 
     def prepare(self, gradients: Gradients) -> Gradients:
-        """In place. A diagonal is left to the Gram kernels, or to the projection."""
+        """Apply P's matrices, the cosine's norms and the projection to gradients, in place.
+
+        P's diagonal is left to the Gram kernels, or goes into the projection's signs.
+        """
         self._roots.transform(gradients)
         if self._cosine:
             norms = self._whole.squared_norms(gradients).sqrt()
@@ -84,7 +87,7 @@ class Features:
         return Gradients(self.schema, gradients.docs, sums, {})
 
     def _draw(self, width: int) -> Iterator[tuple[Block, tuple[Tensor, Tensor]]]:
-        """A count sketch: each coordinate goes to one random bucket with a random sign."""
+        """Draw a count sketch: each coordinate goes to one random bucket with a random sign."""
         generator, like = torch.Generator().manual_seed(self._seed), self.schema.like
         for block in self.engine.schema:
             draws = torch.randint(2 * width, block.shape, generator=generator, device="cpu")

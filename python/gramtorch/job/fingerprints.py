@@ -1,7 +1,7 @@
-"""Digests of what a result depends on besides weights and documents: code and its settings.
+"""Hashes of the code and settings that a result depends on, besides weights and documents.
 
-Their names carry the versions that they hold for. Under other versions a store has no such entry,
-and its witnesses alone decide.
+Each hash's name says which library versions it holds for. Under other versions a store has no entry
+of that name, and its probe documents alone decide whether it fits.
 """
 
 import functools
@@ -27,22 +27,25 @@ _IDLE |= {"use_cache", "transformers_version", "architectures", "bos_token_id", 
 _LIBRARIES = ("torch", "transformers", "peft", "numpy", "gramtorch", "gramkernels")
 
 
-def fingerprints(model: nn.Module, loss_fn: Any, run: Callable[[], object]) -> dict[str, str]:
-    """Of the model's configuration, and of the loss.
+def fingerprints(
+    model: nn.Module, functions: Mapping[str, Any], run: Callable[[], object]
+) -> dict[str, str]:
+    """Return hashes of the model's configuration and of the user's loss functions.
 
     `run` computes a loss. What that changes, such as a count of calls, is state and is left out.
     """
     libraries = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES[:3])
-    sources = {
+    sources: dict[str, Callable[[], Facts]] = {
         f"the model's configuration (with {libraries})": lambda: _of_model(
             model, {id(model): model}
         )
     }
-    if loss_fn is not None:
-        python = "{}.{}".format(*sys.version_info)
-        sources[f"loss_fn (with Python {python})"] = lambda: _describe(
-            "", loss_fn, _DEPTH, {id(model): model}
-        )
+    python = "{}.{}".format(*sys.version_info)
+    for name, function in functions.items():
+        if function is not None:
+            sources[f"{name} (with Python {python})"] = functools.partial(
+                _of_function, function, model
+            )
     before = {name: dict(source()) for name, source in sources.items()}
     run()
     found = {}
@@ -57,8 +60,12 @@ def fingerprints(model: nn.Module, loss_fn: Any, run: Callable[[], object]) -> d
 
 
 def is_versioned(name: str) -> bool:
-    """Whether a key's entry is one of these, which an older store or run may lack."""
+    """Return whether a key's entry is one of these hashes, which an older store may lack."""
     return " (with " in name
+
+
+def _of_function(function: Any, model: nn.Module) -> Facts:
+    return _describe("", function, _DEPTH, {id(model): model})
 
 
 def _of_model(model: nn.Module, seen: dict[int, Any]) -> Facts:
@@ -92,7 +99,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _describe(path: str, value: Any, depth: int, seen: dict[int, Any]) -> Facts:
-    """The code and the values that an object reaches, outside the libraries that it calls."""
+    """Yield the code and the values that an object reaches, outside the libraries that it calls."""
     if _is_plain(value):
         yield path, repr(value)
     elif isinstance(value, Tensor):
@@ -109,7 +116,7 @@ def _describe(path: str, value: Any, depth: int, seen: dict[int, Any]) -> Facts:
 
 
 def _parts(value: Any, seen: dict[int, Any]) -> tuple[str, list[tuple[Any, Any]]]:
-    """What an object is, and what is inside it."""
+    """Return a label for an object, and the named objects inside it."""
     if isinstance(value, functools.partial):
         return "partial", [*enumerate((value.func, *value.args)), *value.keywords.items()]
     if isinstance(value, types.MethodType):

@@ -19,22 +19,27 @@ _PROBES = 2
 
 
 def settings(engine: Engine) -> dict[str, Any]:
-    """The weights and the loss."""
-    model, loss = engine.model, engine.route.loss
+    """Return hashes and settings that identify the weights and the loss."""
+    model, own = engine.model, engine.loss.settings
     state = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
     scales = [pair.scale for pair in peft.lora_pairs(model)]
-    return {
+    found = {
         "weights": digest(state, scales),
         "trainable parameters": digest({}, [block.name for block in engine.schema]),
         "matmul type": str(compute_dtype(engine.schema.like)),
-        "reduction": loss.reduction if loss.causal else "loss_fn",
+        "reduction": "loss_fn" if own.loss_fn else own.reduction,
     }
+    if any(doc.task == "preference" for doc in engine.docs + (engine.queries or [])):
+        return found | {"beta": own.dpo_beta}
+    return found
 
 
 def of_code(engine: Engine) -> dict[str, Any]:
-    """The model's configuration and the `loss_fn`. Unlike the rest, ranks may differ in it."""
+    """Return hashes of the model's configuration and the loss functions. Ranks may differ here."""
     shortest = min(engine.docs, key=lambda doc: doc.size)
-    return fingerprints(engine.model, engine.route.loss.loss_fn, lambda: engine.losses([shortest]))
+    docs = [shortest, *(engine.queries or [])[: bool(engine.loss.settings.query_loss_fn)]]
+    functions = {name: engine.loss.user_loss(name) for name in ("loss_fn", "query_loss_fn")}
+    return fingerprints(engine.model, functions, lambda: engine.losses(docs))
 
 
 def of_documents(docs: Sequence[Document]) -> str:
@@ -44,8 +49,8 @@ def of_documents(docs: Sequence[Document]) -> str:
 def claim_or_verify(folder: Folder, engine: Engine, key: Mapping[str, Any], **notes: Any) -> None:
     """Claim a new folder, with `notes` in its manifest, or check an old one against `key`.
 
-    No digest sees all that code can reach, so the losses and gradient norms of the first two
-    documents and the longest are kept as witnesses, and computed again.
+    No hash sees all that code can reach. So the manifest also keeps the losses and gradient norms
+    of a few probe documents, the first two and the longest, and those are computed again.
     """
     found = folder.manifest()
     if found is None:
@@ -68,7 +73,7 @@ def claim_or_verify(folder: Folder, engine: Engine, key: Mapping[str, Any], **no
 def _probe_values(engine: Engine, docs: Sequence[Document]) -> Tensor:
     products, rows = Products(engine.schema, {}, lambda block: ""), []
     for doc in docs:
-        outcome = engine.route.run(engine.schema, [doc], engine.schema.allocate(1))
+        outcome = engine.routes[doc.form].run(engine.schema, [doc], engine.schema.allocate(1))
         norm = products.squared_norms(outcome.gradients).sqrt()
         rows.append(torch.cat([outcome.losses.cpu().double(), norm.cpu().double()]))
         if not rows[-1].isfinite().all():

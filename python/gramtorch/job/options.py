@@ -8,20 +8,22 @@ from typing import Literal
 
 from gramtorch.models import peft
 from gramtorch.passes.gradients import Block
-from gramtorch.passes.options import PassOptions, Settings, check_choice
+from gramtorch.passes.options import LossFn, PassOptions, Settings, check_choice
 from gramtorch.preconditioners import PrecondSource
 
 
-class TokenOptions(PassOptions, total=False):
-    """`PassOptions`, and a preconditioner.
+class GradientOptions(PassOptions, total=False):
+    """`PassOptions`, a preconditioner, and the queries' loss.
 
     Attributes:
         precond: "identity" (the default); "adam", "muon", "riemannion" or "ekfac", which are
             estimated from `docs`; a `Preconditioner` or its file; a live optimizer; or the folder
             of a Trainer checkpoint.
+        query_loss_fn: a `loss_fn` for the queries alone. By default they take the documents'.
     """
 
     precond: PrecondSource
+    query_loss_fn: LossFn | None
 
 
 class RankOptions(PassOptions, total=False):
@@ -37,7 +39,7 @@ class RankOptions(PassOptions, total=False):
     timeout: float
 
 
-class JobOptions(TokenOptions, RankOptions, total=False):
+class JobOptions(GradientOptions, RankOptions, total=False):
     """All of the above, and what becomes of the gradients.
 
     Attributes:

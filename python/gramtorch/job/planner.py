@@ -1,4 +1,4 @@
-"""Chooses where features wait, from a job's sizes alone, and estimates what that will cost."""
+"""Plans a job from its sizes alone: where gradients wait, how large batches are, and the cost."""
 
 import math
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from gramtorch.passes.budget import Budget, Needs
 
 
 class Speeds(NamedTuple):
-    """Of one rank. Round figures, for choosing between plans whose costs differ severalfold."""
+    """Round speeds of one rank, for choosing between plans whose costs differ severalfold."""
 
     flops: float  # in the model's passes
     product_flops: float  # in the Gram, which is float32
@@ -22,6 +22,8 @@ SPEEDS = {"cpu": Speeds(2e11, 2e11, 2e-5, 2e9), "cuda": Speeds(3e14, 4e13, 1e-6,
 
 
 class Side(NamedTuple):
+    """The documents or the queries: their number, their tokens and their features' bytes."""
+
     size: int
     tokens: int
     nbytes: int  # of their features
@@ -78,7 +80,7 @@ class Room(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """How a job will run. Sizes are in bytes for each rank.
+    """How a job will run. Sizes are in bytes per rank.
 
     Attributes:
         keep: where features wait: "memory" (all, in one process), "queries" (those alone),
@@ -128,7 +130,7 @@ def make_plan(
 
 
 def choose(load: Load, room: Room, speeds: Speeds, keep: str | None = None) -> Plan:
-    """The quickest plan that fits. `keep` is what a store has been using."""
+    """Return the quickest plan that fits. `keep` is the way that a store has been using."""
     docs, queries, ranks = load.docs, load.queries, load.ranks
     cols, both = queries or docs, docs.nbytes + (queries.nbytes if queries else 0)
     sharded = math.ceil(both * load.shrinkage / ranks)

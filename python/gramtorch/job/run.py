@@ -1,4 +1,4 @@
-"""Puts a job together: the ranks, the engine, the plan, the store and the preconditioner."""
+"""Puts a job together: its ranks, engine, plan, store and preconditioner."""
 
 import logging
 import tempfile
@@ -184,7 +184,7 @@ class Job:
 
     @cached_property
     def key(self) -> dict[str, Any]:
-        """What the results depend on, but for the list of documents, which may grow."""
+        """All that the results depend on, except the list of documents, which may grow."""
         engine, source, settings = self.engine, self._source, self._settings
         key = identity.settings(engine) | {"queries": identity.of_documents(engine.queries or [])}
         if isinstance(source, str):
@@ -193,6 +193,7 @@ class Job:
         else:
             key["precond"] = digest(source.tensors()) if source.roots else "identity"
         key |= {name: getattr(settings, name) for name in ("by", "cosine", "storage", "project")}
+        key["the queries' own loss"] = True if settings.query_loss_fn else None
         return key | {"seed": settings.seed if settings.project else 0}
 
     def _load(self, result: int) -> planner.Load:

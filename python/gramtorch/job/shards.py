@@ -1,4 +1,4 @@
-"""Batches of features that wait for their products: on a device, in host memory or in files."""
+"""Shards are batches of features that wait to be multiplied: on a device, in RAM or in files."""
 
 import itertools
 from collections import defaultdict
@@ -71,16 +71,17 @@ class Shards:
             self._resident[name] = on_host
 
     def adopt(self, name: str, docs: Sequence[Document]) -> None:
+        """Record that a stored shard holds these documents, in order."""
         self.places.update((doc, (name, row)) for row, doc in enumerate(docs))
 
     def own(self, docs: Sequence[Document]) -> list[Document]:
-        """Those of `docs` that are here, in the order that reads fastest."""
+        """Return those of `docs` that this rank holds, in the order that reads fastest."""
         return sorted(filter(self.places.__contains__, docs), key=self.places.__getitem__)
 
     def read(
         self, docs: Sequence[Document], part: Part | None, slot: object
     ) -> tuple[Tensor, Tensor]:
-        """One part of `own(docs)`, and how many rows each document has in it, as a column.
+        """Return one part of these documents' features, and how many rows each has in it.
 
         Dense columns go into the buffer of `slot`, so that its pages are touched only once.
         """
@@ -114,7 +115,7 @@ class Shards:
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces), counts
 
     def _shard(self, name: str) -> dict[str, Tensor]:
-        """A file is mapped for one part only, because its pages count while it is."""
+        """Return a shard. A file is mapped anew for each read, since mapped pages take memory."""
         if isinstance(self._home, Folder):
             return self._home.get(name, check=False)[0]
         return self._resident[name]

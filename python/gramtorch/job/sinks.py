@@ -32,7 +32,7 @@ class Shape(NamedTuple):
 def _blocks(
     tiles: Iterable[Tile], device: torch.device
 ) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
-    """Each key, row indices, column indices and values, on `device`, with the mirror images."""
+    """Yield each tile's key, row indices, column indices and values, and its mirror image's."""
     for tile in tiles:
         rows, cols = to_device(tile.rows, device), to_device(tile.cols, device)
         for key, part in tile.parts.items():
@@ -52,7 +52,7 @@ def table(shape: Shape, tiles: Iterable[Tile]) -> dict[str, Tensor]:
 def write(
     path: Path, facts: Mapping[str, Any], shape: Shape, tiles: Iterable[Tile], overwrite: bool
 ) -> None:
-    """A Gram file. safetensors writes only whole tensors, so the rows are put in place here."""
+    """Write a Gram file a tile at a time, which the safetensors library cannot do."""
     size = shape.like.itemsize
     entry = {"dtype": f"F{8 * size}", "shape": shape[:2], "data_offsets": [0, shape.nbytes]}
     header = json.dumps({"__metadata__": gramfile.FORMAT.metadata(facts), "gram": entry}).encode()
@@ -70,7 +70,7 @@ def write(
 
 
 class TopK(NamedTuple):
-    """For each query, its documents from the most extreme on. Both are (Q, k)."""
+    """Each query's best documents, the most extreme first. `values` and `indices` are (Q, k)."""
 
     values: Tensor
     indices: Tensor
@@ -95,7 +95,10 @@ def ridge(
     shape: Shape,
     tiles: Iterable[Tile],
 ) -> Tensor:
-    """(K, L, N) from tiles whose columns are `members`. They wait for the members' rows."""
+    """Return (K, L, N) ridge scores from tiles whose columns are the subsets' `members`.
+
+    Tiles are held only until all the members' own rows have come.
+    """
     like = shape.like.to(float64_device(shape.like.device))
     places = torch.full((shape.rows,), -1, device=like.device)
     places[list(members)] = torch.arange(len(members), device=like.device)

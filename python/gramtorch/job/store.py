@@ -35,7 +35,7 @@ class Store:
         return [self._docs[name] for name in ids]
 
     def shards(self) -> dict[str, list[Document]]:
-        """This rank's share of the stored features, each checked against its checksum."""
+        """Return this rank's share of the stored shards, each tested against its checksum."""
         ranks, found = self._engine.ranks, {}
         names = ranks.on_first(lambda: self.folder.names(shards.PREFIX))
 

@@ -13,7 +13,7 @@ from gramtorch.passes.gradients import Gradients
 def in_memory(
     features: Features, held: Gradients, queries: Sequence[Document] | None
 ) -> Iterator[Tile]:
-    """With all the documents' gradients `held`. Queries stream past them."""
+    """Yield the tiles when all the documents' gradients are `held`. Queries stream past them."""
     rows = features.prepare(held)
     if queries is None:
         yield from _square(features, rows)
@@ -28,9 +28,11 @@ def streamed(
     cols: Sequence[Document] | None,
     keep: Callable[[Tile], None] = lambda tile: None,
 ) -> Iterator[Tile]:
-    """`rows` are runs of documents, taken in turn. With no `cols` there is one, against itself.
+    """Hold the columns a group at a time, and yield their tiles as the rows stream past.
 
-    Every rank holds the group, and streams its own share. It calls `keep` with its own tiles.
+    `rows` are runs of documents, taken in turn. With no `cols` there is one run, which is
+    multiplied with itself. Every rank holds the group, streams its own share of the rows, and calls
+    `keep` with its own tiles.
     """
     ranks, done = features.engine.ranks, 0
 
@@ -52,13 +54,13 @@ def streamed(
 
 
 def _square(features: Features, held: Gradients) -> Iterator[Tile]:
-    """These documents against themselves, a pair of bands at a time."""
+    """Yield the tiles of these documents with themselves, a pair of bands at a time."""
     for rows, cols in itertools.combinations_with_replacement(held.bands(tiling.BAND_DOCS), 2):
         yield _tile(features, rows, None if cols is rows else cols, cols is not rows)
 
 
 def _strips(features: Features, rows: Gradients, cols: Gradients, mirrored: bool) -> Iterator[Tile]:
-    """Tiles of whole rows, each no larger than that of two bands."""
+    """Yield tiles that span all of `cols`, each no larger than that of two bands."""
     for band in rows.bands(max(tiling.BAND_DOCS**2 // len(cols.docs), 1)):
         yield _tile(features, band, cols, mirrored)
 

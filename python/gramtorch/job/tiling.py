@@ -1,7 +1,8 @@
-"""Features are sharded once, then multiplied a band of documents by a band, a panel at a time.
+"""Writes features to shards once, and then multiplies them a pair of bands at a time.
 
-A panel is a few columns of a whole band, so a band may be far larger than memory. Across ranks,
-each panel goes to one rank, which multiplies it for all the band's documents.
+A band is up to 1,024 documents. It is read a panel at a time, which is a few columns of all its
+documents, so a band may be far larger than memory. Across ranks, each panel goes to one rank, which
+multiplies it for all the band's documents.
 """
 
 from collections import defaultdict
@@ -26,7 +27,7 @@ BAND_DOCS = 1024
 
 
 def tiled(features: Features, shards: Shards, store: Store | None) -> Iterator[Tile]:
-    """The store's tiles, then the others. Features that are on the shards already are used."""
+    """Yield the store's tiles, and then compute the others. Existing shards are used."""
     engine, ranks, square = features.engine, features.engine.ranks, features.engine.queries is None
     finished = list[tuple[set[int], set[int]]]()
     for tile in store.tiles() if store else ():
@@ -62,7 +63,7 @@ def tiled(features: Features, shards: Shards, store: Store | None) -> Iterator[T
 
 
 def _bands(features: Features, docs: list[Document], old: list[set[int]]) -> list[Band]:
-    """Groups that every stored tile has wholly or not at all, then bands of the new documents."""
+    """Split documents into bands, so that each stored tile covers a band wholly or not at all."""
     sides = defaultdict(list)
     for number, side in enumerate(old):
         for index in side:
@@ -75,7 +76,7 @@ def _bands(features: Features, docs: list[Document], old: list[set[int]]) -> lis
 
 
 def _runs(features: Features, docs: list[Document]) -> Iterator[Band]:
-    """A factored block is read whole, so a band has no more tokens than the widest one allows."""
+    """Split new documents into bands. A factored block is read whole, which limits their tokens."""
     widths = [sum(block.shape) for block in features.schema if block.columns is None]
     token = max(widths, default=0) * features.schema.dtype.itemsize
     room = features.engine.budget.band_bytes
@@ -85,7 +86,7 @@ def _runs(features: Features, docs: list[Document]) -> Iterator[Band]:
 def _multiply(
     features: Features, shards: Shards, rows: Band, cols: Band | None, mirrored: bool
 ) -> Tile:
-    """The tile of two bands, or of one with itself. Every rank gets it."""
+    """Return the tile of two bands, or of one band with itself, on every rank."""
     ranks, schema = features.engine.ranks, features.schema
     sides = [rows] if cols is None else [rows, cols]
     own = [shards.own(side) for side in sides]

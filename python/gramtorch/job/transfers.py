@@ -36,7 +36,7 @@ class Transfers:
         )
 
     def ahead(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
-        """Each task's result. The next task runs while the caller works on this one."""
+        """Yield each task's result. The next task runs while the caller works on this one."""
         if not self.overlaps:
             yield from (task() for task in tasks)
             return
@@ -71,7 +71,7 @@ def open_transfers(device: torch.device) -> Iterator[Transfers]:
 
 
 def download(matrix: Tensor) -> Tensor:
-    """A contiguous matrix on the host. Each piece is unpacked while the next one travels."""
+    """Copy a matrix to the host. Each piece is unpacked while the next one travels."""
     if not has_streams(matrix.device) or not matrix.numel():
         return matrix.cpu().contiguous()
     out = empty(matrix.new_empty(0, device="cpu"), matrix.shape, matrix.dtype)
@@ -107,7 +107,7 @@ def _unpack(arrived: Any, target: Tensor, pinned: Tensor) -> None:
 
 
 def _pieces(matrix: Tensor) -> Iterator[tuple[slice, slice]]:
-    """Runs of whole rows, or of one row's columns."""
+    """Split a matrix into runs of whole rows, or of one row's columns."""
     (rows, cols), entries = matrix.shape, _PIECE_BYTES // matrix.itemsize
     height = max(entries // cols, 1)
     for row in range(0, rows, height):
@@ -116,5 +116,5 @@ def _pieces(matrix: Tensor) -> Iterator[tuple[slice, slice]]:
 
 
 def _pinned(like: Tensor) -> Tensor:
-    """torch keeps freed pinned memory, and hands it out again once its copy has ended."""
+    """Return a pinned buffer. torch reuses freed ones once their copies have ended."""
     return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)

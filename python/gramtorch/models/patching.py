@@ -1,6 +1,5 @@
 """Temporary changes to a user's model. Each is undone on the way out, also after an error."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -9,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from gramkernels.memory import small_caches
 
 _ABSENT = object()
 
@@ -22,7 +23,7 @@ _owners: dict[int, int] = {}  # the thread that has borrowed each module, both b
 
 @contextmanager
 def replaced(changes: Iterable[tuple[MutableMapping[str, Any], str, Any]]) -> Iterator[None]:
-    """Set mapping[key] = value for each change."""
+    """Set mapping[key] = value for each change, and restore the old entries afterwards."""
     before: _Undo = []
     if (pending := _open.get()) is not None:
         while pending and not pending[-1]:
@@ -38,7 +39,7 @@ def replaced(changes: Iterable[tuple[MutableMapping[str, Any], str, Any]]) -> It
 
 
 def _undo(records: list[_Undo]) -> None:
-    """Undo all of them, the latest first. Ctrl-C waits until that is done."""
+    """Restore all the records, the latest first. Ctrl-C waits until that is done."""
     try:
         for record in reversed(records):
             while record:
@@ -55,7 +56,7 @@ def _undo(records: list[_Undo]) -> None:
 
 @contextmanager
 def reserved(model: nn.Module) -> Iterator[None]:
-    """Wait until no other thread's job uses these modules, and leave no patch on them."""
+    """Wait until no other thread's job uses these modules, and remove every patch afterwards."""
     modules, me = set(map(id, model.modules())), threading.get_ident()
     pending: list[_Undo] = []
     taken, token = set[int](), _open.set(pending)
@@ -77,30 +78,34 @@ def reserved(model: nn.Module) -> Iterator[None]:
 
 
 def forwards(functions: Mapping[nn.Module, Callable[..., Any]]) -> Any:
-    """Replace modules' `forward`. Their hooks still run, and so do those of a device map."""
+    """Return a context in which these modules have another `forward`.
+
+    Their hooks still run, and so do those of a device map.
+    """
     return replaced((vars(m), _forward_name(m), function) for m, function in functions.items())
 
 
 def own_forward(module: nn.Module) -> Callable[..., Any]:
-    """What `forwards` would replace."""
+    """Return the function that `forwards` would replace."""
     return getattr(module, _forward_name(module))
 
 
 def is_patched(module: nn.Module) -> bool:
-    """Whether the module runs anything but its class's forward, on its own device."""
+    """Return whether something other than a device map has replaced the module's forward."""
     if "forward" not in vars(module):
         return False
     return getattr(own_forward(module), "__func__", None) is not type(module).forward
 
 
 def _forward_name(module: Any) -> str:
-    """accelerate wraps the forward of a placed module, to move its inputs to its device."""
+    """Return the attribute that holds the real forward, which accelerate may have wrapped."""
     hook: Any = vars(module).get("_hf_hook")
     placed = type(hook).__name__ == "AlignDevicesHook" and not (hook.offload or hook.no_grad)
     return "_old_forward" if placed and "_old_forward" in vars(module) else "forward"
 
 
 def evaluating(model: nn.Module) -> Any:
+    """Return a context in which the model is in eval mode."""
     return replaced((vars(module), "training", False) for module in model.modules())
 
 
@@ -115,22 +120,21 @@ def has_hooks(module: nn.Module) -> bool:
 
 @contextmanager
 def in_gradient_mode(model: nn.Module, params: Iterable[Tensor]) -> Iterator[None]:
-    """The model in eval mode with no `.grad`, and autograd on whatever the caller has set."""
+    """Put the model in eval mode with no `.grad`, and turn autograd on, until the context ends."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         # Backward passes stay on this thread, where `use_backend` holds.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(evaluating(model))
+        configs: list[Any] = [m.config for m in model.modules() if "config" in vars(m)]
         # A key-value cache is state that the documents of a batch would share.
-        configs = [
-            vars(m.config) for m in model.modules() if hasattr(vars(m).get("config"), "use_cache")
-        ]
-        stack.enter_context(replaced((config, "use_cache", False) for config in configs))
-        # oneDNN and torch keep 0.6 MB for each of the last 1,024 matmul shapes, and every batch has
-        # its own number of tokens. They read these limits on their first use in a process.
-        limits = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"} - os.environ.keys()
-        stack.enter_context(replaced((os.environ, name, "64") for name in limits))
+        cached = (vars(config) for config in configs if hasattr(config, "use_cache"))
+        stack.enter_context(replaced((config, "use_cache", False) for config in cached))
+        # A classifier records the kind of its first labels in its configuration.
+        typed = (config for config in configs if hasattr(config, "problem_type"))
+        stack.enter_context(replaced((vars(c), "problem_type", c.problem_type) for c in typed))
+        stack.enter_context(small_caches())
         # cuDNN's attention plans anew for each shape, which takes up to a second on every batch.
         cuda = torch.backends.cuda
         stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())

@@ -4,19 +4,35 @@ PEFT is imported only by the functions that load or create an adapter. The other
 classes among the loaded modules, since a model cannot hold one that was never imported.
 """
 
+import gc
 import math
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from gramtorch.models.patching import replaced
 from gramtorch.models.structure import is_conv1d, loaded_class
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+# What lies between a module's name and its weight's in a file, once PEFT has wrapped it.
+_INNER_NAMES = "", "base_layer.", "token_adapter.base_layer.", "original_module."
+_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
 
 
 class LoraPair(NamedTuple):
@@ -105,6 +121,12 @@ def owner_name(parameter: str) -> str:
     return re.split(r"\.(?:lora_\w+|base_layer|modules_to_save)\.|(?:^|\.)[^.]+$", parameter)[0]
 
 
+def without_wrapper(model: Any) -> nn.Module:
+    """Return the model inside a `PeftModel`, with its adapter layers, or else the model."""
+    wrapped = isinstance(model, loaded_class("peft.peft_model", "PeftModel"))
+    return model.get_base_model() if wrapped else model
+
+
 def learns_prompts(model: nn.Module) -> bool:
     """Return whether the adapter puts learned tokens before each row, as prompt tuning does."""
     return getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
@@ -124,6 +146,22 @@ def adapters_off(model: Any) -> Iterator[None]:
 
 
 @contextmanager
+def as_reference(model: Any) -> Iterator[None]:
+    """Run the reference model of DPO: the adapter named "ref", as in TRL, or else no adapter."""
+    if "ref" not in model.peft_config:
+        with adapters_off(model):
+            yield
+        return
+    active = model.active_adapter
+    with _keeping_flags(model):
+        model.set_adapter("ref")
+        try:
+            yield
+        finally:
+            model.set_adapter(active)
+
+
+@contextmanager
 def _keeping_flags(model: nn.Module) -> Iterator[None]:
     """Restore each `requires_grad`, which PEFT sets whenever it switches adapters."""
     flags = {param: param.requires_grad for param in model.parameters()}
@@ -132,6 +170,29 @@ def _keeping_flags(model: nn.Module) -> Iterator[None]:
     finally:
         for param, flag in flags.items():
             param.requires_grad_(flag)
+
+
+def saved_weights(model: Any) -> dict[str, Tensor]:
+    """Return the weights that `save_pretrained` would write, under their names in its file."""
+    if without_wrapper(model) is model:
+        return {name: p for name, p in model.named_parameters() if p.requires_grad}
+    import peft
+
+    adapter = model.active_adapter
+    return peft.get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
+
+
+def pairs_among(tensors: Sequence[Tensor]) -> list[LoraPair]:
+    """Return the LoRA pairs among bare parameters, in the order of those.
+
+    A parameter does not know its module, so the live LoRA layers are searched for it.
+    """
+    kind = loaded_class("peft.tuners.lora.layer", "LoraLayer")
+    places = {tensor: i for i, tensor in enumerate(tensors)}
+    layers = [own for own in gc.get_objects() if issubclass(type(own), kind)]
+    found = (pair for layer in layers for pair in lora_pairs(layer))
+    pairs = {pair.a: pair for pair in found if pair.a in places and pair.b in places}
+    return sorted(pairs.values(), key=lambda pair: places[pair.a])
 
 
 def save_difference(
@@ -154,22 +215,75 @@ def save_difference(
         model.save_pretrained(folder, state_dict=state, selected_adapters=[adapter])
 
 
-def base_name(adapter: str) -> str | None:
-    """Return the name of the base model of a saved adapter."""
-    import peft
+class SavedAdapter:
+    """What an adapter's files say about the model that it was trained on."""
 
-    return peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
+    def __init__(self, name: str, weights: str) -> None:
+        """`name` is its folder or its name on a hub, and `weights` the path of its tensors."""
+        import peft
 
-
-def with_saved_adapter(model: nn.Module, name: str) -> nn.Module:
-    import peft
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*missing adapter keys")
+        self.name, self._config = name, peft.PeftConfig.from_pretrained(name)
+        self.base, self.revision = self._config.base_model_name_or_path, self._config.revision
+        if not self.base:
+            raise ValueError(f"{name}: expected the adapter to name its base model, got no name")
         try:
-            return peft.PeftModel.from_pretrained(model, name, is_trainable=True)
-        except (UserWarning, RuntimeError) as error:
-            raise ValueError(f"{name}: the adapter does not fit its base: {error!s:.300}") from None
+            with safe_open(weights, "pt") as file:
+                keys = file.keys()
+                self._shapes = {
+                    k.removeprefix(_PREFIX): file.get_slice(k).get_shape() for k in keys
+                }
+        except SafetensorError as error:
+            raise ValueError(
+                f"{weights}: expected a whole safetensors file, got: {error}"
+            ) from None
+
+    def class_name(self, saved: str) -> str:
+        """Return the name of its class in transformers, given the one that its base has."""
+        if named := (self._config.auto_mapping or {}).get("base_model_class"):
+            return named
+        task = self._config.task_type
+        multimodal = any("language_model." in key for key in self._shapes)
+        return saved if task == "CAUSAL_LM" and multimodal else _CLASSES.get(task, saved)
+
+    @property
+    def classes(self) -> int | None:
+        """The number of outputs of the classifier's head that it holds, if it holds one."""
+        heads = (
+            k for k in self._shapes if re.fullmatch(r"(score|classifier(\.out_proj)?)\.weight", k)
+        )
+        return next((self._shapes[key][0] for key in heads), None)
+
+    def supplies(self, key: str) -> bool:
+        """Return whether it holds the base model's weight of this name."""
+        owner, _, leaf = key.rpartition(".")
+        return any(f"{owner}.{inner}{leaf}" in self._shapes for inner in _INNER_NAMES)
+
+    def attach(self, model: Any) -> nn.Module:
+        """Return the model with this adapter trainable, and with TRL's "ref" adapter if any."""
+        import peft
+
+        self._resize(model)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*missing adapter keys")
+            try:
+                model = peft.PeftModel.from_pretrained(model, self.name, is_trainable=True)
+                if Path(self.name, "ref", WEIGHTS_FILE).exists():
+                    with _keeping_flags(model):
+                        model.load_adapter(str(Path(self.name, "ref")), "ref")
+            except (UserWarning, RuntimeError, IndexError) as error:
+                raise ValueError(
+                    f"{self.name}: the adapter does not fit its base: {error!s:.300}"
+                ) from None
+        return model
+
+    def _resize(self, model: Any) -> None:
+        """Give the model as many tokens as the embeddings that were saved with the adapter."""
+        with suppress(NotImplementedError):  # It has no embeddings.
+            table = model.get_input_embeddings()
+            owner = next((name for name, module in model.named_modules() if module is table), "")
+            keys = {f"{owner}.{inner}weight" for inner in _INNER_NAMES} & self._shapes.keys()
+            if keys and (size := self._shapes[min(keys)][0]) != len(table.weight):
+                model.resize_token_embeddings(size, mean_resizing=False)
 
 
 def with_fresh_adapter(model: nn.Module, rank: int, seed: int) -> nn.Module:

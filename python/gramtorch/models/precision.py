@@ -50,7 +50,7 @@ class Upcast(Tensor):
 
 
 def stored(tensor: Tensor) -> Tensor:
-    """The tensor as it lies in memory."""
+    """Return the 16-bit tensor behind an `Upcast` one, or else the tensor itself."""
     return tensor.stored if isinstance(tensor, Upcast) else tensor
 
 

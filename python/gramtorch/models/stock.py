@@ -21,7 +21,7 @@ class Norm(NamedTuple):
 
 
 def norm_of(module: Any) -> Norm | None:
-    """The settings of an RMS norm over the last dimension."""
+    """Return the settings of an RMS norm over the last dimension, or None for any other module."""
     kind: Any = type(module)
     if _is_like(kind, "llama", "LlamaRMSNorm"):
         return Norm(module.variance_epsilon, 0.0, True)
@@ -33,7 +33,7 @@ def norm_of(module: Any) -> Norm | None:
 
 
 def gate_of(module: Any) -> tuple[str, bool] | None:
-    """A gated MLP's activation, and whether one layer makes both the gates and the ups."""
+    """Return a gated MLP's activation, and whether one layer makes both the gates and the ups."""
     kind: Any = type(module)
     if _is_like(kind, "llama", "LlamaMLP"):
         function, joined = module.act_fn, False
@@ -56,7 +56,7 @@ def gate_of(module: Any) -> tuple[str, bool] | None:
 
 @functools.cache
 def rotary_of(kind: type[nn.Module]) -> Callable[..., Any] | None:
-    """The `apply_rotary_pos_emb` that a class's forward calls, if it rotates as Llama's does."""
+    """Return the `apply_rotary_pos_emb` that a class calls, if it rotates as Llama's does."""
     forward = inspect.unwrap(kind.forward)
     if not _is_transformers(forward) or "apply_rotary_pos_emb" not in forward.__code__.co_names:
         return None
@@ -75,13 +75,13 @@ def rotary_of(kind: type[nn.Module]) -> Callable[..., Any] | None:
 
 
 def is_plain_eager(function: Any) -> bool:
-    """Whether an eager attention function is Llama's, or Gemma 2's, which adds a cap."""
+    """Return whether an eager attention function is Llama's, or Gemma 2's, which adds a cap."""
     names = "llama", "gemma2"
     return any(_same_code(function, _source(name).eager_attention_forward) for name in names)
 
 
 def same_closure(first: Any, second: Any) -> bool:
-    """Whether two functions have one body and equal captured values, which may be functions."""
+    """Return whether two functions have one body and equal captured values."""
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(same_closure, first, second))
     if not (isinstance(first, FunctionType) and isinstance(second, FunctionType)):

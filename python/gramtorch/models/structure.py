@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside torch.compile and data-parallel wrappers."""
+    """Return the model inside torch.compile and data-parallel wrappers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -19,7 +19,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
-    """Each parameter that requires grad, once, under its first name."""
+    """Return each parameter that requires grad, once, under its first name."""
     found: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
     if not found:
         raise ValueError(
@@ -35,7 +35,11 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def loaded_class(module: str, name: str) -> Any:
-    """A library's class, or no type at all if it is not imported: then no model can hold one."""
+    """Return a library's class without importing it.
+
+    If the library is not imported, no model can hold that class. The result is then an empty tuple,
+    which `isinstance` never matches.
+    """
     return getattr(sys.modules.get(module), name, ())
 
 
@@ -44,7 +48,7 @@ def _conv1d() -> Any:
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, whose weight is (d_in, d_out)."""
+    """Return whether this is GPT-2's linear layer, whose weight is (d_in, d_out)."""
     return isinstance(module, _conv1d())
 
 
@@ -54,7 +58,7 @@ def is_linear(module: nn.Module) -> bool:
 
 @functools.cache
 def is_stock_linear(kind: Any) -> bool:
-    """Whether a class is a linear layer that has not replaced `forward`."""
+    """Return whether a class is a linear layer that has not replaced `forward`."""
     stocks = nn.Linear, _conv1d()
     return any(issubclass(kind, stock) and kind.forward is stock.forward for stock in stocks)
 
@@ -64,8 +68,9 @@ def embedding_weights(model: nn.Module) -> set[Tensor]:
 
 
 def muon_weights(model: nn.Module) -> list[Tensor]:
-    """Return the trainable tensors that Muon takes: convolution kernels, and other matrices
-    than embeddings. Adam takes the rest.
+    """Return the trainable tensors that Muon takes. Adam takes the rest.
+
+    They are the convolution kernels, and every matrix that is not an embedding.
     """
     convolutions = nn.Conv1d | nn.Conv2d | nn.Conv3d
     kernels = {m.weight for m in model.modules() if isinstance(m, convolutions)}
@@ -74,7 +79,7 @@ def muon_weights(model: nn.Module) -> list[Tensor]:
 
 
 def check_unsharded(model: nn.Module) -> None:
-    """A pass of ours would leave FSDP's hooks in a state in which the model no longer trains."""
+    """Refuse a model that FSDP has sharded, since our passes would leave it unable to train."""
     kinds = "FSDPModule", "FullyShardedDataParallel"
     sharded = tuple(filter(None, (loaded_class("torch.distributed.fsdp", kind) for kind in kinds)))
     if sharded and any(isinstance(module, sharded) for module in model.modules()):
@@ -91,14 +96,14 @@ def has_8bit_layers(model: nn.Module) -> bool:
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
-    """The repeated layers, which can each run again in place of keeping their activations."""
+    """Return the repeated layers, each of which can be recomputed in the backward pass."""
     if isinstance(model, nn.ModuleList) and len(model) > 1:
         return [block for block in model if type(block).forward is not nn.Module.forward]
     return [block for child in model.children() for block in blocks(child)]
 
 
 def transformer_of(model: nn.Module) -> Any:
-    """The outermost transformers model within `model`, or None."""
+    """Return the outermost transformers model within `model`, or None."""
     base = loaded_class("transformers.modeling_utils", "PreTrainedModel")
     return next((module for module in model.modules() if isinstance(module, base)), None)
 
@@ -112,7 +117,7 @@ def text_config(model: nn.Module) -> Any:
 
 
 class Limits(NamedTuple):
-    """What a model accepts, as far as it says."""
+    """The tokens and lengths that a model accepts. None means that it does not say."""
 
     vocabulary: int | None
     context: int | None

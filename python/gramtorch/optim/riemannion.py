@@ -24,8 +24,8 @@ class Riemannion(torch.optim.Optimizer):
     a form with orthonormal rows in a, and leaves that product as it is.
 
     Args:
-        model: a PEFT model, or a list of modules, pairs (a, b) or (a, b, scale), and other tensors.
-            Parameter groups are dicts with any of those under "params".
+        model: a PEFT model or its parameters, or a list of modules, pairs (a, b) or (a, b, scale),
+            and other tensors. Parameter groups are dicts with those under "params".
         lr: the learning rate, of AdamW too.
         momentum: β.
         weight_decay: shrinks the product's singular values, and the other parameters.
@@ -46,6 +46,7 @@ class Riemannion(torch.optim.Optimizer):
     ) -> None:
         items: list[Any] = [model] if isinstance(model, nn.Module) else list(model)
         groups = items if items and isinstance(items[0], dict) else [{"params": items}]
+        groups = _with_pairs([group | {"params": _listed(group["params"])} for group in groups])
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         defaults |= {
             "adjust_lr": adjust_lr,
@@ -55,12 +56,12 @@ class Riemannion(torch.optim.Optimizer):
         super().__init__(groups, {**defaults, "adamw_betas": adamw_betas})
         if not any(group["scales"] for group in self.param_groups):
             raise ValueError(
-                "model: expected trainable LoRA pairs, got none. Pass the PEFT model itself, or "
-                "pairs (a, b), not its parameters()."
+                "model: expected trainable LoRA pairs, got none. Pass a PEFT model or its "
+                "parameters, or pairs (a, b)."
             )
 
     def add_param_group(self, param_group: Group) -> None:
-        """A group holds a and b of each pair in turn, then the others. `scales` has one a pair."""
+        """Add a group, which lists a and b of each pair first, and has a scale per pair."""
         pairs, others = _sort_out(param_group["params"])
         params = [*(factor for pair in pairs for factor in pair[:2]), *others]
         group = {**self.defaults, **param_group, "params": params}
@@ -184,10 +185,25 @@ class _Factor:
         return self._state
 
 
+def _listed(items: Any) -> list[Any]:
+    return [items] if isinstance(items, nn.Module | Tensor) else list(items)
+
+
+def _with_pairs(groups: list[Group]) -> list[Group]:
+    """Find PEFT's pairs if there are only bare tensors, as in the groups that Trainer passes."""
+    if not all(isinstance(item, Tensor) for group in groups for item in group["params"]):
+        return groups
+    tensors = [[param for param in group["params"] if param.requires_grad] for group in groups]
+    return [
+        g | {"params": [*peft.pairs_among(own), *own]}
+        for g, own in zip(groups, tensors, strict=True)
+    ]
+
+
 def _sort_out(items: Any) -> tuple[list[LoraPair], list[Tensor]]:
     pairs: list[LoraPair] = []
     tensors: list[Tensor] = []
-    for item in [items] if isinstance(items, nn.Module | Tensor) else items:
+    for item in _listed(items):
         if isinstance(item, nn.Module):
             pairs += peft.lora_pairs(item)
             tensors += (param for param in item.parameters() if param.requires_grad)

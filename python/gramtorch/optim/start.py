@@ -75,7 +75,7 @@ def locally_optimal_init(model: nn.Module, loss: Callable[[], Tensor]) -> Start:
 
 
 def _layers(model: nn.Module) -> dict[LoraPair, Any]:
-    """The pairs to initialise, each with its PEFT layer."""
+    """Return the pairs to initialise, each with its PEFT layer."""
     uses = [param for _, param in model.named_parameters(remove_duplicate=False)]
     found = {}
     for layer, pair in peft.lora_layers(model):
@@ -105,7 +105,7 @@ def _products(
     bases: list[Tensor],
     transposed: bool,
 ) -> list[Tensor]:
-    """G @ basis, or Gᵀ @ basis, up to scale: the gradient of a zero factor beside that basis."""
+    """Return G @ basis or Gᵀ @ basis, up to scale, as the gradient of a zero factor."""
     changes, zeros = [], []
     for ((a, b, _), layer), basis in zip(layers.items(), bases, strict=True):
         k = basis.shape[1]

@@ -17,7 +17,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def whole(tensor: Any) -> Tensor:
-    """A matrix, flattened after the first dimension. It shares the tensor's memory if it can."""
+    """Return a whole matrix, flattened after the first dimension. It shares memory if it can."""
     if type(tensor) not in (Tensor, torch.nn.Parameter) and is_sharded(tensor):
         tensor = tensor.full_tensor()
     if tensor.dtype.itemsize < 4:
@@ -26,7 +26,7 @@ def whole(tensor: Any) -> Tensor:
 
 
 def put_back(tensor: Any, matrix: Tensor) -> None:
-    """Undo `whole` once the matrix has changed."""
+    """Write a matrix from `whole` back to its tensor."""
     if is_sharded(tensor):
         from torch.distributed.tensor import distribute_tensor
 
@@ -39,7 +39,7 @@ def put_back(tensor: Any, matrix: Tensor) -> None:
 
 
 def master_of(param: Tensor, state: dict[str, Any]) -> Tensor:
-    """The parameter, or the float32 copy of a 16-bit one, which is then noted in `state`.
+    """Return the parameter, or the float32 copy of a 16-bit one, which is kept in `state`.
 
     Entries that something else has changed since the last step are taken from the parameter.
     """

@@ -6,6 +6,7 @@ the model's own mask builder and attention function run.
 """
 
 import inspect
+import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,8 +20,8 @@ from torch import Tensor, nn
 from gramkernels import backend_for
 from gramkernels.layers import Packing, causal_attention, compute_dtype, has_attention_kernel
 from gramkernels.memory import to_device
-from gramtorch.data.batches import Batch
-from gramtorch.models import peft, stock
+from gramtorch.data.batches import Batch, padding_mask
+from gramtorch.models import stock
 from gramtorch.models.patching import replaced
 from gramtorch.models.structure import text_config, transformer_of
 
@@ -31,23 +32,26 @@ _ROW_DEPENDENT = ("attn_temperature_tuning", "expert_capacity", "index_topk")
 
 
 def can_pack(model: nn.Module) -> bool:
+    """Return whether the model mixes tokens only in attention, which packing can redirect."""
     transformer, config = transformer_of(model), text_config(model)
     return (
         transformer is not None
         and transformer.is_backend_compatible()
         and set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
         and not any(getattr(config, name, None) for name in _ROW_DEPENDENT)
-        and not peft.learns_prompts(model)
     )
 
 
 class _Rows:
-    """A packed batch. If `fused`, its causal masks are described to the kernel, and not built."""
+    """A packed batch, and the moves between its one row and a padded row per text.
+
+    If `fused`, its causal masks are described to the attention kernel, and not built.
+    """
 
     def __init__(self, batch: Batch, implementation: str, fused: bool) -> None:
         self.batch, self.implementation, self.fused = batch, implementation, fused
-        self.count, self.longest = len(batch), max(batch.lengths)
-        self.packing = Packing(batch.cu_seqlens, batch.tokens)
+        self.count, self.longest = len(batch.pieces), max(batch.pieces)
+        self.packing = Packing(_bounds(batch), batch.tokens)
         self._even = self.count * self.longest == batch.tokens
         self._moved: dict[torch.device, list[Tensor]] = {}
 
@@ -66,12 +70,19 @@ class _Rows:
         return tokens[None]
 
     def _indices(self, device: torch.device) -> list[Tensor]:
-        """Padding repeats a document's last token, which a causal mask hides from the real ones."""
+        """Return the indices that pad the texts, and those that remove the padding.
+
+        Padding repeats a text's last token, which a causal mask hides from the real ones.
+        """
         if device not in self._moved:
-            real = self.batch.mask.flatten()
+            real = padding_mask(self.batch.pieces).flatten()
             both = real.cumsum(0) - 1, real.nonzero()[:, 0]
             self._moved[device] = [to_device(indices, device) for indices in both]
         return self._moved[device]
+
+
+def _bounds(batch: Batch) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(batch.pieces)], device="cpu")
 
 
 _rows: ContextVar[_Rows] = ContextVar("gramkernels_rows")
@@ -84,10 +95,13 @@ def packed(
     """Make the model take a packed batch. Yields the arguments that it then needs."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    places = torch.cat([torch.arange(length, device="cpu") for length in batch.lengths])
+    if "position_ids" in batch.fields[0]:
+        places = batch.field("position_ids")[0]
+    else:
+        places = torch.cat([torch.arange(length, device="cpu") for length in batch.lengths])
     positions, config = to_device(places[None], device), text_config(model)
     if "flash" in config._attn_implementation:  # Without the bounds, every layer would wait.
-        bounds, longest = to_device(batch.cu_seqlens, device, torch.int32), max(batch.lengths)
+        bounds, longest = to_device(_bounds(batch), device, torch.int32), max(batch.pieces)
         sides = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
         yield {"position_ids": positions, "max_length_q": longest, "max_length_k": longest} | sides
         return
@@ -176,7 +190,7 @@ def _attend(
 def _limits(
     rows: _Rows, attend: Any, module: nn.Module, mask: Any, kwargs: dict[str, Any]
 ) -> dict[str, Any] | None:
-    """The window and the cap of ordinary causal attention, or None for any other kind."""
+    """Return the window and the cap of ordinary causal attention, or None for another kind."""
     if any(kwargs.get(name) is not None for name in ("position_bias", "s_aux", "is_causal")):
         return None
     described = isinstance(mask, _CausalMask)

@@ -19,7 +19,7 @@ _MOVING = re.compile("Index|Gather|Sort|Scatter|MaskedSelect|Take|Put|Topk|Unbin
 
 
 def moves_rows(losses: Tensor) -> bool:
-    """Whether the graph of these losses indexes, sorts or masks."""
+    """Return whether the autograd graph of these losses indexes, sorts or masks."""
     seen, waiting = set(), [losses.grad_fn]
     while waiting:
         node: Any = waiting.pop()
@@ -34,7 +34,7 @@ def moves_rows(losses: Tensor) -> bool:
 
 
 def distinct_weights(losses: Tensor) -> Tensor:
-    """A different weight for each loss, in a seeded order. One of them is zero.
+    """Return a different weight for each loss, in a seeded order. One of them is zero.
 
     Under these, each document's gradient must grow by its own weight. That shows any two rows that
     have changed places, and the zero shows a leak of any size.
@@ -46,7 +46,10 @@ def distinct_weights(losses: Tensor) -> Tensor:
 
 
 def scaled_alike(squares: Tensor, weighted: Tensor, weights: Tensor, *, narrow: bool) -> bool:
-    """Whether squared norms are `weighted` as the weights say, up to the type's rounding."""
+    """Return whether each `weighted` squared norm is its weight² times the plain one.
+
+    A `narrow` model computes in 16 bits, and gets a wider tolerance.
+    """
     expected = squares * weights.to(squares).square()
     slack = (0.1 if narrow else 2e-3) * expected + 1e-12 * expected.max()
     return bool(((weighted - expected).abs() <= slack).all())

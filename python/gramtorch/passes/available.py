@@ -20,7 +20,7 @@ _CGROUPS = (
 
 
 def parse_bytes(memory: int | str) -> int:
-    """A number of bytes, or a string such as "4GiB" or "500 MB"."""
+    """Return the bytes in a number, or in a string such as "4GiB" or "500 MB"."""
     match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", str(memory), re.IGNORECASE)
     if not match:
         raise ValueError(
@@ -35,7 +35,7 @@ def total_bytes(memory: int | str | None, device: torch.device, local_size: int)
 
 
 def default_bytes(device: torch.device, local_size: int) -> int:
-    """70% of what is free. `local_size` processes share the host's memory."""
+    """Return 70% of what is free. `local_size` processes share the host's memory."""
     if device.type != "cuda":
         return int(0.7 * min([psutil.virtual_memory().available, *_cgroup_room()])) // local_size
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -43,7 +43,7 @@ def default_bytes(device: torch.device, local_size: int) -> int:
 
 
 def _cgroup_room() -> Iterator[int]:
-    """What is left under each limit on this process: its container's, or its scheduler's."""
+    """Yield what is left under each limit on this process, such as its container's."""
     listing = Path("/proc/self/cgroup")
     lines = listing.read_text().splitlines() if listing.exists() else []
     groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines]

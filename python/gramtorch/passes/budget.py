@@ -186,7 +186,7 @@ class Budget:
 def runs_within(
     docs: Sequence[Document], room: int, size: Callable[[Document], int], most: int | None = None
 ) -> Iterator[Sequence[Document]]:
-    """Runs of at most `most` documents whose sizes fit in `room`, and of one at least."""
+    """Split documents into runs whose sizes fit in `room`, with 1 to `most` in each."""
     start = used = 0
     for i, doc in enumerate(docs):
         used += size(doc)

@@ -24,7 +24,7 @@ class Receiver:
         """Drop what has been received, because its pass will run again."""
 
     def bounds(self, module: nn.Module, shape: Sequence[int]) -> list[int] | None:
-        """The rows to sum over, in a module's input of `shape` before its last dimension."""
+        """Return the runs of rows to sum over, for an input of `shape` without its last axis."""
         return [0, math.prod(shape)]
 
     def add_factors(self, param: Tensor, left: Tensor, right: Tensor, bounds: list[int]) -> None:
@@ -37,7 +37,7 @@ class Receiver:
 
 
 class Collector(Receiver):
-    """Makes a batch's `Gradients`."""
+    """Receives the signals of one batch, and makes its per-document `Gradients`."""
 
     def __init__(self, schema: Schema, batch: Batch, dense: Tensor) -> None:
         self.schema, self.batch, self._dense = schema, batch, dense

@@ -1,9 +1,10 @@
-"""Runs documents through a model by the checked route, a batch at a time."""
+"""Runs documents through a model a batch at a time, by routes that the self-check has passed."""
 
 import copy
 import gc
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -22,12 +23,14 @@ from gramtorch.models.precision import at_precision
 from gramtorch.passes.available import total_bytes
 from gramtorch.passes.budget import Budget, Corpus
 from gramtorch.passes.collector import Receiver
-from gramtorch.passes.footprint import estimate
+from gramtorch.passes.footprint import Footprint, estimate
 from gramtorch.passes.gradients import Gradients, Schema
 from gramtorch.passes.losses import Loss
 from gramtorch.passes.options import Settings
+from gramtorch.passes.own_loss import InseparableError
+from gramtorch.passes.probes import probe_documents
 from gramtorch.passes.route import Route
-from gramtorch.passes.selfcheck import choose_route, probe_documents
+from gramtorch.passes.selfcheck import choose_route
 from gramtorch.ranks import Ranks
 
 OnAttempt = Callable[[bool], None] | None
@@ -35,44 +38,47 @@ OnAttempt = Callable[[bool], None] | None
 T = TypeVar("T")
 
 
-class _TooLargeError(Exception):
-    """A batch ran out of memory, and the engine has made room for another try."""
+class _RetryError(Exception):
+    """A batch has failed, and the engine has changed its batches so that another try may not."""
 
 
 class Engine:
-    """Made by `open_engine`, and valid inside it."""
+    """Computes documents' gradients and losses. It is valid only inside `open_engine`."""
 
     def __init__(
         self,
-        route: Route,
+        loss: Loss,
         params: dict[str, Tensor],
         docs: list[Document],
         queries: list[Document] | None,
         ranks: Ranks,
         factored: Collection[str] | None,
     ) -> None:
-        memory, progress = route.loss.settings.memory, route.loss.settings.progress
-        self.route, self.docs, self.queries, self._progress = route, docs, queries, progress
-        self.model, self.ranks = route.loss.model, ranks
+        self.loss, self.model, self.docs, self.queries, self.ranks = (
+            loss,
+            loss.model,
+            docs,
+            queries,
+            ranks,
+        )
         self._regime, self._too_many_tokens = _regime(self.model), math.inf
         self._too_long = math.inf  # Documents this long have run out of memory on their own.
-        self._alone = False
+        self._alone = set[str]()  # Documents of these forms have failed in batches.
+        everything, memory = docs + (queries or []), loss.settings.memory
+        forms = _by_form(everything)
+        self.routes = {form: choose_route(loss, params, own) for form, own in forms.items()}
+        loss.reset_scale()  # The probe's few tokens have larger gradients than real documents.
         device = next(iter(params.values())).device
         total = total_bytes(memory, device, ranks.local_size)
         total = min(ranks.all_gather(lambda: total))
-        everything = docs + (queries or [])
-        footprint = estimate(self.model, keeps_logits=route.head is None)
         # On a GPU, or with a budget of the user's own, it is worth a short pass to measure it.
-        eager = getattr(structure.text_config(self.model), "_attn_implementation", "") == "eager"
-        if memory is not None or device.type != "cpu" or eager:
-            probe = probe_documents(route.loss, everything)[: 3 if route.batched else 1]
-            saved, squares = route.saved_bytes(probe)
-            pairs = len(probe) * max(doc.length for doc in probe) ** 2
-            per_token = (saved - squares) // sum(doc.length for doc in probe)
-            footprint = footprint.measured(per_token, squares // pairs, fused=bool(route.fused))
-        footprint = max(ranks.all_gather(lambda: footprint))
+        measure = memory is not None or device.type != "cpu"
+        footprints = [_footprint(self.routes[form], own, measure) for form, own in forms.items()]
+        footprints = [f for own in ranks.all_gather(lambda: footprints) for f in own]
+        footprint = Footprint(*map(max, zip(*footprints, strict=True)))
         if factored is None:
-            schema = route.schema(params, sum(doc.length for doc in everything) / len(everything))
+            mean = sum(doc.length for doc in everything) / len(everything)
+            schema = self.routes[docs[0].form].schema(params, mean)
             factored = ranks.on_first(lambda: [b.name for b in schema if b.columns is None])
         self.schema = Schema(params, {params[name] for name in factored if name in params})
         corpus = Corpus.of(self.schema, everything)
@@ -85,35 +91,32 @@ class Engine:
         return engine
 
     def hold_share(self) -> list[Gradients]:
-        """The gradients of this rank's share of the documents, by batch."""
-        own = self._batches(self.ranks.partition(self.docs, lambda doc: doc.length), self.route)
+        """Return the gradients of this rank's share of the documents, a batch per item."""
+        own = self._batches(self.ranks.partition(self.docs, lambda doc: doc.length))
         held: list[Gradients] = []
         self.ranks.for_each(own, lambda batch: held.append(self.gather(batch)))
         return held
 
     def gather(self, docs: Sequence[Document]) -> Gradients:
-        """The gradients of all `docs` together, in an order of the engine's choosing."""
+        """Return the gradients of all `docs` together. Their order may differ from that given."""
         dense, parts, done = self.schema.allocate(len(docs)), [], 0
-        for batch in self._batches(docs, self.route):
-            parts.append(self._run(self.route, batch, dense[done : done + len(batch)]))
+        for batch in self._batches(docs):
+            parts.append(self._run(batch, dense[done : done + len(batch)]))
             done += len(batch)
         return Gradients.join(parts, dense)
 
-    def stream(
-        self, docs: Sequence[Document], route: Route | None = None, on_attempt: OnAttempt = None
-    ) -> Iterator[Gradients]:
-        """The gradients a batch at a time. Each overwrites the one before.
+    def stream(self, docs: Sequence[Document], on_attempt: OnAttempt = None) -> Iterator[Gradients]:
+        """Yield the gradients a batch at a time. Each batch overwrites the one before.
 
-        `on_attempt` is told after each pass through the model whether that one counts.
+        `on_attempt` is told after each pass through the model whether that pass counts.
         """
-        route = route or self.route
-        groups = self._batches(docs, route)
+        groups = self._batches(docs)
         dense = self.schema.allocate(max(map(len, groups), default=0))
         for batch in groups:
-            yield self._run(route, batch, dense[: len(batch)], on_attempt)
+            yield self._run(batch, dense[: len(batch)], on_attempt)
 
     def losses(self, docs: Sequence[Document]) -> Tensor:
-        """The losses of distinct `docs`, in order."""
+        """Return the losses of distinct `docs`, in order."""
         return self._retrying(partial(self._losses, docs, None, Receiver()))
 
     def backward(
@@ -123,7 +126,7 @@ class Engine:
 
         Each group has distinct documents and their weight.
         """
-        params, loss = [block.param for block in self.schema], self.route.loss
+        params, loss = [block.param for block in self.schema], self.loss
 
         def attempt() -> float:
             receiver.forget()
@@ -146,82 +149,102 @@ class Engine:
 
     def _losses(self, docs: Sequence[Document], weight: float | None, receiver: Receiver) -> Tensor:
         found: dict[Document, Tensor] = {}
-        for batch in self._batches(docs, self.route, most=len(docs)):
+        for batch in self._batches(docs, most=len(docs)):
             with self._watching(batch):
-                losses = self._route_for(self.route, batch).losses(batch, weight, receiver)
+                losses = self._route_for(batch).losses(batch, weight, receiver)
             found.update(zip(batch, losses, strict=True))
         like = self.schema.like
         return torch.stack([found[doc] for doc in docs]).to(like.device, self.schema.dtype)
 
     @staticmethod
     def _retrying(work: Callable[[], T]) -> T:
-        """Start the work again for as long as it runs out of memory and can be made smaller."""
+        """Start the work again for as long as it fails in a way that smaller batches can mend."""
         while True:
-            with suppress(_TooLargeError):
+            with suppress(_RetryError):
                 return work()
             gc.collect()  # The error's traceback may still hold the failed batch's activations.
 
     @contextmanager
     def _watching(self, batch: Sequence[Document]) -> Iterator[None]:
-        """After a lack of memory, later batches are smaller, or have their blocks recomputed."""
+        """Turn a batch's failure into a retry with smaller batches, or with recomputed blocks."""
         try:
             yield
+        except InseparableError as error:
+            self._take_alone(batch[0].form, f"On a later batch, {error}")
+            raise _RetryError from None
         except torch.OutOfMemoryError:
             if len(batch) > 1:
                 self._too_many_tokens = 0.75 * sum(doc.length for doc in batch)
-            elif self.budget.footprint.blocks and not self._route_for(self.route, batch).recomputes:
+            elif self.budget.footprint.blocks and not self._route_for(batch).recomputes:
                 self._too_long = batch[0].length
             else:
                 raise
-            raise _TooLargeError from None
+            raise _RetryError from None
 
-    def _route_for(self, route: Route, batch: Sequence[Document]) -> Route:
+    def _take_alone(self, form: str, reason: str) -> None:
+        self._alone.add(form)
+        warnings.warn(
+            f"{reason}. Taking a more general path, which is exact but slower: "
+            "one document at a time.",
+            gramkernels.SlowPathWarning,
+            stacklevel=2,
+        )
+
+    def _route_for(self, batch: Sequence[Document]) -> Route:
+        route = self.routes[batch[0].form]
         longest = min(max(self.budget.longest_kept, self.budget.batch_tokens), self._too_long - 1)
         return replace(route, recomputes=True) if batch[0].length > longest else route
 
-    def unpadded_route(self) -> Route:
-        """A route on which every linear module is called, and on real tokens alone."""
-        route = self.route
-        name = "single" if route.name == "padded" else route.name
-        return replace(route, name=name, taps=route.taps and route.taps.without_shortcuts())
+    def unpadded(self) -> "Engine":
+        """Return an engine that calls every linear module, and only on real tokens."""
+        engine = copy.copy(self)
+        engine.routes = {
+            form: replace(
+                route,
+                name="single" if route.name == "padded" else route.name,
+                taps=route.taps and route.taps.without_shortcuts(),
+            )
+            for form, route in self.routes.items()
+        }
+        return engine
 
     def _batches(
-        self, docs: Sequence[Document], route: Route, most: int | None = None
+        self, docs: Sequence[Document], most: int | None = None
     ) -> list[Sequence[Document]]:
-        return list(
-            batches.group(
-                docs,
-                tokens=max(int(min(self.budget.batch_tokens, self._too_many_tokens - 1)), 1),
-                most=(most or self.budget.batch_docs) if route.batched and not self._alone else 1,
-                packed=route.name == "packed",
-                regime=self._regime,
+        tokens, found = max(int(min(self.budget.batch_tokens, self._too_many_tokens - 1)), 1), []
+        for form, own in _by_form(docs).items():
+            route = self.routes[form]
+            size = (
+                (most or self.budget.batch_docs) if route.batched and form not in self._alone else 1
             )
-        )
+            packed = route.name == "packed"
+            found += list(
+                batches.group(own, tokens=tokens, most=size, packed=packed, regime=self._regime)
+            )
+        return found
 
     def _run(
-        self, route: Route, docs: Sequence[Document], dense: Tensor, on_attempt: OnAttempt = None
+        self, docs: Sequence[Document], dense: Tensor, on_attempt: OnAttempt = None
     ) -> Gradients:
-        """A batch that fails, runs out of memory or is not finite runs again in halves."""
+        """Return a batch's gradients. One that fails or is not finite runs again in halves."""
         tokens, gradients = sum(doc.length for doc in docs), None
-        if (tokens < self._too_many_tokens and not self._alone) or len(docs) == 1:
+        if (tokens < self._too_many_tokens and docs[0].form not in self._alone) or len(docs) == 1:
             discard = partial(on_attempt, False) if on_attempt else lambda: None
             failed = True
-            with suppress(_TooLargeError), self._watching(docs):
-                gradients = self._attempt(self._route_for(route, docs), docs, dense, discard)
+            with suppress(_RetryError), self._watching(docs):
+                gradients = self._attempt(self._route_for(docs), docs, dense, discard)
                 failed = False
             if failed:
                 gc.collect()
             if on_attempt:
                 on_attempt(gradients is not None)
         if gradients is None and len(docs) == 1:
-            return self._run(route, docs, dense, on_attempt)
+            return self._run(docs, dense, on_attempt)
         if gradients is None:
             halves = slice(len(docs) // 2), slice(len(docs) // 2, None)
-            return Gradients.join(
-                [self._run(route, docs[h], dense[h], on_attempt) for h in halves], dense
-            )
-        if self._progress:
-            self._progress(len(docs))
+            return Gradients.join([self._run(docs[h], dense[h], on_attempt) for h in halves], dense)
+        if progress := self.loss.settings.progress:
+            progress(len(docs))
         return gradients
 
     def _attempt(
@@ -229,13 +252,8 @@ class Engine:
     ) -> Gradients | None:
         outcome = route.run(self.schema, docs, dense, discard=discard)
         if outcome.misplaced:
-            self._alone = True
-            warnings.warn(
-                "The model or its loss moves documents about in a batch, or mixes them. Taking a "
-                "more general path, which is exact but slower: one document at a time.",
-                gramkernels.SlowPathWarning,
-                stacklevel=2,
-            )
+            reason = "The model or its loss moves documents about in a batch, or mixes them"
+            self._take_alone(docs[0].form, reason)
         if outcome.attributed and outcome.gradients.finite(outcome.losses.to(dense.device)):
             return outcome.gradients
         if len(docs) == 1:
@@ -262,18 +280,59 @@ def open_engine(
     with reserved(model), at_precision(model, settings.precision), ExitStack() as stack:
         params, loss = structure.trainable(model), Loss(model, settings)
         stack.enter_context(in_gradient_mode(model, params.values()))
-        rules = {"causal": loss.causal, "truncate": settings.truncate}
-        rows = documents.read("docs", docs, loss.limits, **rules)
-        cols = None if queries is None else documents.read("queries", queries, loss.limits, **rules)
-        route = choose_route(loss, params, rows + (cols or []))
-        loss.reset_scale()  # The probe's few tokens have larger gradients than real documents.
-        if route.name == "autograd":  # The kernels may be what failed.
-            stack.enter_context(gramkernels.use_backend("reference"))
-        yield Engine(route, params, rows, cols, ranks or Ranks(), factored)
+        rows = documents.read("docs", docs, loss.rules("docs"))
+        cols = (
+            None if queries is None else documents.read("queries", queries, loss.rules("queries"))
+        )
+        _refuse_idle_options(loss, {doc.task for doc in rows + (cols or [])})
+        engine = Engine(loss, params, rows, cols, ranks or Ranks(), factored)
+        if any(route.name == "autograd" for route in engine.routes.values()):
+            stack.enter_context(gramkernels.use_backend("reference"))  # A kernel may be at fault.
+        yield engine
+
+
+def _refuse_idle_options(loss: Loss, tasks: set[str]) -> None:
+    """Raise an error for an option that would change no document's loss."""
+    settings, interface = loss.settings, loss.caller.interface
+    averaged = {"causal", "tokens"} | (
+        {"model"} if interface.labels_tokens or interface.head == "module" else set()
+    )
+    for name, given, used, what in (
+        ("reduction", settings.reduction != "mean", averaged, "loss that is a mean over tokens"),
+        ("beta", settings.beta, {"preference"}, "preference pair"),
+        ("query_loss_fn", settings.query_loss_fn, {"query_loss_fn"}, "query"),
+    ):
+        if given and not tasks & used:
+            raise ValueError(f"{name}: expected a {what} for it to act on, got none. Leave it out.")
+
+
+def _by_form(docs: Sequence[Document]) -> dict[str, list[Document]]:
+    forms = defaultdict(list)
+    for doc in docs:
+        forms[doc.form].append(doc)
+    return forms
+
+
+def _footprint(route: Route, docs: Sequence[Document], measure: bool) -> Footprint:
+    """Estimate a route's memory. Eager attention and media are always measured, by a short pass."""
+    model, fields = route.loss.model, docs[0].fields
+    footprint = estimate(model, keeps_logits=route.head is None)
+    eager = getattr(structure.text_config(model), "_attn_implementation", "") == "eager"
+    media = any(value.is_floating_point() and value.ndim > 1 for value in fields.values())
+    if not (measure or eager or (media and not route.loss.user_loss(docs[0].task))):
+        return footprint
+    probe = probe_documents(docs)[: 3 if route.batched else 1]
+    saved, squares = route.saved_bytes(probe)
+    pairs = len(probe) * max(doc.length for doc in probe) ** 2
+    per_token = (saved - squares) // sum(doc.length for doc in probe)
+    return footprint.measured(per_token, squares // pairs, fused=bool(route.fused))
 
 
 def _regime(model: nn.Module) -> Callable[[int], Hashable]:
-    """LongRoPE picks its frequencies by the longest document of a batch. No probe would show it."""
+    """Return a function that tells apart the lengths which must not share a batch.
+
+    LongRoPE picks its frequencies by the longest document of a batch, which no probe would show.
+    """
     rope = getattr(structure.text_config(model), "rope_parameters", None) or {}
     settings = [rope, *(value for value in rope.values() if isinstance(value, dict))]
     switches = [

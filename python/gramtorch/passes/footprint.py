@@ -13,7 +13,7 @@ _PEAK_OVER_SAVED, _FUSED_PEAK_OVER_SAVED = 1.4, 1.2
 
 
 class Footprint(NamedTuple):
-    """In bytes for each token, but for `fixed`."""
+    """The bytes that a pass takes per token. Only `fixed` does not grow with the tokens."""
 
     layers: int  # what the layers keep for the backward pass, and its temporaries
     head: int  # the fused head's logits
@@ -23,7 +23,7 @@ class Footprint(NamedTuple):
     pairs: int = 0  # for each token of the same document: attention's scores or its mask
 
     def at_length(self, length: int) -> "Footprint":
-        """For documents of up to so many tokens."""
+        """Return the footprint for documents of up to so many tokens."""
         return self._replace(layers=self.layers + self.pairs * length, pairs=0)
 
     @property
@@ -32,14 +32,14 @@ class Footprint(NamedTuple):
 
     @property
     def recomputed(self) -> int:
-        """With each block's input kept, and the activations of two blocks live."""
+        """The bytes per token if only each block's input is kept, and two blocks are live."""
         if not self.blocks:
             return self.per_token
         kept = self.blocks * self.block_input + 2 * self.layers // self.blocks
         return min(kept, self.layers) + self.head
 
     def measured(self, saved: int, pairs: int, *, fused: bool) -> "Footprint":
-        """Corrected by the bytes that a real pass `saved` for each token, and for each pair."""
+        """Correct the estimate by what a real pass saved per token and per pair of tokens."""
         peak = saved * (_FUSED_PEAK_OVER_SAVED if fused else _PEAK_OVER_SAVED)
         if fused:  # The backward pass of one block, which matters in a shallow model.
             peak += saved / max(self.blocks, 1)
@@ -50,7 +50,7 @@ class Footprint(NamedTuple):
 
 
 def estimate(model: nn.Module, *, keeps_logits: bool) -> Footprint:
-    """From the model's sizes alone: about the inputs and outputs of all linear layers."""
+    """Estimate from the model's sizes: a pass keeps about every linear layer's input and output."""
     vocabulary = structure.limits(model).vocabulary or 0
     linears: list[Any] = [
         m for m in model.modules() if structure.is_linear(m) and "weight" in m._parameters
@@ -76,7 +76,7 @@ def estimate(model: nn.Module, *, keeps_logits: bool) -> Footprint:
 
 
 def _shape(layer: Any) -> tuple[int, int]:
-    """A quantised layer's weight is packed, so its own shape says nothing."""
+    """Return a layer's sizes. A quantised layer's weight is packed, so its shape would not do."""
     if isinstance(layer, nn.Linear):
         return layer.out_features, layer.in_features
     return layer.weight.shape

@@ -54,7 +54,7 @@ def _mlp(module: Any, activation: str, joined: bool, x: Tensor) -> Tensor:
 
 
 def _rotary(own: Callable[..., Any], *args: Tensor, **kwargs: Any) -> Any:
-    """The kernel takes one row of whole heads: q and k (1, heads, tokens, d), and two tables."""
+    """Rotate with the kernel, which takes q and k as one row (1, heads, tokens, d)."""
     if kwargs or len(args) != 4 or any(x.ndim != 4 or len(x) != 1 for x in args[:2]):
         return own(*args, **kwargs)
     q, k, cos, sin = args
@@ -71,7 +71,7 @@ def _holds(cell: CellType, value: Any) -> bool:
 
 
 def _with_globals(function: Any, names: dict[str, Any]) -> FunctionType:
-    """A copy of a function, with its decorators, that finds other values under these names."""
+    """Copy a function, with its decorators, so that it finds other values under these names."""
     cells = function.__closure__
     if inner := getattr(function, "__wrapped__", None):
         cells = cells and tuple(

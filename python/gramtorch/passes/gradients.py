@@ -31,18 +31,18 @@ class Block:
 
     @property
     def flipped(self) -> bool:
-        """Dense features hold the shorter side first, which the kernels write fastest."""
+        """Whether dense features hold the transpose. The kernels write long rows fastest."""
         return self.shape[0] > self.shape[1]
 
     @property
     def chunk(self) -> int:
-        """For how many documents its gradients may be formed at once."""
+        """The number of documents whose gradients for this block may be formed at once."""
         return max(
             (_CPU_CHUNK if self.param.is_cpu else _GPU_CHUNK) // max(self.param.numel(), 1), 1
         )
 
     def view(self, features: Tensor) -> Tensor:
-        """This block's part of (..., width) features, as (..., rows, cols)."""
+        """Return this block's part of (..., width) features, as (..., rows, cols)."""
         part = features[..., self.columns]
         return (
             part.unflatten(-1, self.shape[::-1]).mT
@@ -52,7 +52,7 @@ class Block:
 
 
 class Schema:
-    """Where each parameter's gradient is held."""
+    """The layout of a job's gradients: dense columns for most parameters, `Factors` for some."""
 
     def __init__(self, params: Mapping[str, Tensor], factored: Collection[Tensor] = ()) -> None:
         self.blocks: dict[Tensor, Block] = {}
@@ -73,12 +73,12 @@ class Schema:
         return (self.width + doc.length * self._token_width) * self.dtype.itemsize
 
     def allocate(self, count: int) -> Tensor:
-        """(count, width), with rows that start on cache lines."""
+        """Return an empty (count, width) matrix whose rows start on cache lines."""
         return empty(self.like, (count, -(-self.width // 16) * 16), self.dtype)[:, : self.width]
 
 
 class Factors(NamedTuple):
-    """Gradients left[i].T @ right[i], kept as the tokens' signals because those are smaller."""
+    """The gradients left[i].T @ right[i], kept as per-token signals because those are smaller."""
 
     left: Tensor  # (tokens, rows)
     right: Tensor  # (tokens, cols)
@@ -94,7 +94,7 @@ class Factors(NamedTuple):
         return values.index_select(-1, to_device(owners, values.device))
 
     def arguments(self, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """x, dy and cu_seqlens for the linear ops."""
+        """Return x, dy and cu_seqlens for the linear ops."""
         dtype = dtype or torch.promote_types(self.left.dtype, self.right.dtype)
         return self.right.to(dtype), self.left.to(dtype), self.cu_seqlens
 
@@ -104,7 +104,7 @@ class Factors(NamedTuple):
         return Factors(self.left[rows], self.right[rows], [bound - bounds[0] for bound in bounds])
 
     def formed(self) -> Tensor:
-        """(documents, rows, cols)."""
+        """Return the gradients themselves, as (documents, rows, cols)."""
         rows, cols = self.left.shape[1], self.right.shape[1]
         if rows > cols:
             return Factors(self.right, self.left, self.bounds).formed().mT
@@ -112,7 +112,7 @@ class Factors(NamedTuple):
 
     @staticmethod
     def chain(parts: Sequence["Factors"]) -> "Factors":
-        """The documents of all the parts, in order."""
+        """Join the documents of all the parts, in order."""
         if len(parts) == 1:
             return parts[0]
         lengths = (b - a for part in parts for a, b in itertools.pairwise(part.bounds))
@@ -121,7 +121,7 @@ class Factors(NamedTuple):
 
     @staticmethod
     def total(uses: Sequence["Factors"]) -> "Factors":
-        """The sum over several uses of one weight by the same documents."""
+        """Return the sum over several uses of one weight by the same documents."""
         if len(uses) == 1:
             return uses[0]
         count = len(uses[0].bounds) - 1
@@ -146,7 +146,7 @@ class Gradients:
             yield held.part(start, stop) if isinstance(held, Factors) else held[start:stop]
 
     def select(self, rows: Sequence[int]) -> "Gradients":
-        """Some of the documents. Those of a `range` share this memory."""
+        """Return some of the documents' gradients. Those of a `range` share this memory."""
         if isinstance(rows, range):
             factored = {b: held.part(rows.start, rows.stop) for b, held in self.factored.items()}
             dense = self.dense[rows.start : rows.stop]
@@ -157,7 +157,7 @@ class Gradients:
         return Gradients(self.schema, [self.docs[i] for i in rows], dense, factored)
 
     def bands(self, size: int) -> list["Gradients"]:
-        """Runs of at most `size` documents."""
+        """Split the documents into runs of at most `size`."""
         count = len(self.docs)
         return [self.select(range(i, min(i + size, count))) for i in range(0, count, size)]
 
@@ -171,7 +171,7 @@ class Gradients:
             self.factored[block] = held._replace(left=held.left * held.per_token(factors)[:, None])
 
     def finite(self, *others: Tensor) -> bool:
-        """Whether these gradients and the `others` are, from one wait for the device."""
+        """Return whether these gradients and the `others` are finite, waiting only once."""
         tensors = [
             *others,
             self.dense,
@@ -182,7 +182,7 @@ class Gradients:
 
     @staticmethod
     def join(parts: Sequence["Gradients"], dense: Tensor) -> "Gradients":
-        """Parts whose dense features are already the consecutive rows of `dense`."""
+        """Join parts whose dense features are already the consecutive rows of `dense`."""
         factored = {
             block: Factors.chain([part.factored.pop(block) for part in parts])
             for block in list(parts[0].factored)
@@ -196,7 +196,7 @@ def formed(held: Tensor | Factors) -> Tensor:
 
 
 class Part(NamedTuple):
-    """Some dense columns, or one factored block, whose products go to the sum of one `key`."""
+    """Some dense columns, or one factored block. Their products add to the result of `key`."""
 
     key: str
     columns: slice
@@ -225,7 +225,7 @@ class Products:
                 block.view(self._weights).copy_(diagonals[block])
 
     def __call__(self, rows: Gradients, cols: Gradients | None = None) -> dict[str, Tensor]:
-        """(rows, cols) for each key. With no `cols`, the symmetric block of `rows`."""
+        """Return a (rows, cols) block per key. With no `cols`, it is that of `rows` with itself."""
         sums: dict[str, Tensor] = {}
         for part in self._runs + self._factored:
             term = self.of(part, rows.take(part), cols and cols.take(part))
@@ -233,7 +233,7 @@ class Products:
         return sums
 
     def parts(self, width: int) -> list[Part]:
-        """All of the features, with at most `width` dense columns in a part."""
+        """Split the features into parts of at most `width` dense columns, or of one block."""
         return [
             Part(key, slice(start, min(start + width, columns.stop)))
             for key, columns, _ in self._runs
@@ -241,7 +241,7 @@ class Products:
         ] + self._factored
 
     def of(self, part: Part, rows: Any, cols: Any = None) -> Tensor:
-        """The products over one part, from tensors or from `Factors`."""
+        """Return the products over one part, from tensors or from `Factors`."""
         if part.block is None:
             weights = None if self._weights is None else self._weights[part.columns]
             return gramkernels.gram(rows, cols, precond=weights).to(self._dtype)
@@ -252,7 +252,7 @@ class Products:
         return gramkernels.linear_gram(*first, precond=precond, other=second).to(self._dtype)
 
     def squared_norms(self, gradients: Gradients) -> Tensor:
-        """Each document's product with itself, over all blocks."""
+        """Return each document's product with itself, over all blocks."""
         dense, like = gradients.dense, gradients.schema.like
         step = max((_CPU_CHUNK if like.is_cpu else _GPU_CHUNK) // max(len(dense), 1), 1)
         sums = [dense.new_zeros(len(dense))]

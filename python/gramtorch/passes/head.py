@@ -17,7 +17,7 @@ class HeadError(Exception):
 
 
 def find_head(model: nn.Module) -> LinearTap | None:
-    """The output layer, if it is a frozen linear one."""
+    """Return a tap on the output layer, if that is a frozen linear one."""
     transformer = transformer_of(model)
     head = transformer and transformer.get_output_embeddings()
     if head is None or not is_plain_linear(head) or has_hooks(head):
@@ -27,7 +27,7 @@ def find_head(model: nn.Module) -> LinearTap | None:
 
 
 def losses(head: LinearTap, hidden: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
-    """The loss of each row of the head's input."""
+    """Return the cross-entropy of each row of the head's input."""
     dtype = compute_dtype(head.layer.weight)
     with torch.autocast(hidden.device.type, enabled=False):
         return linear_cross_entropy(

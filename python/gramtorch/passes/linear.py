@@ -1,4 +1,4 @@
-"""The tap on a linear layer: it forms no batch gradient, and hands x and dy to the kernels."""
+"""The tap on a linear layer. A tap replaces a module's forward, to get per-document gradients."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from gramtorch.models.structure import is_conv1d, is_stock_linear
 
 
 def is_plain_linear(module: Any) -> bool:
-    """Whether the module computes x @ W.T + bias from its own ordinary parameters."""
+    """Return whether the module computes x @ W.T + bias from its own ordinary parameters."""
     if not is_stock_linear(module.__class__) or is_patched(module) or module._modules:
         return False
     params = {name: param for name, param in module._parameters.items() if param is not None}
@@ -23,7 +23,7 @@ def is_plain_linear(module: Any) -> bool:
 
 
 class LinearTap:
-    """What a `Projection` needs to know of one layer. `module` is the one that it stands in for."""
+    """Describes one layer to a `Projection`, which then stands in for `module`."""
 
     def __init__(self, layer: Any) -> None:
         self.module, self.layer, self.transposed = layer, layer, is_conv1d(layer)
@@ -31,11 +31,11 @@ class LinearTap:
         self._frozen: dict[torch.dtype, Weight] = {}
 
     def adapters(self) -> list[LoraPair] | None:
-        """The adapters that this call adds, or None if the module must run its own forward."""
+        """Return the adapters that this call adds, or None if the module must run by itself."""
         return []
 
     def weight(self, dtype: torch.dtype) -> Weight:
-        """(d_out, d_in), ready for inputs of `dtype`. A frozen one is prepared once."""
+        """Return the (d_out, d_in) weight for inputs of `dtype`. A frozen one is prepared once."""
         if (weight := self._frozen.get(dtype)) is None:
             param = self.layer.weight
             weight = Weight.of(stored(param), dtype, frozen=not self.owns(param))
@@ -48,5 +48,5 @@ class LinearTap:
         return None if (bias := self.layer.bias) is None else bias.detach().to(dtype)
 
     def owns(self, param: Tensor | None) -> bool:
-        """Whether this is one of the parameters whose gradients are wanted."""
+        """Return whether this is one of the parameters whose gradients are wanted."""
         return any(param is own for own in self.params)

@@ -1,5 +1,6 @@
-"""One loss a document: next-token cross-entropy, or the user's own."""
+"""One loss per document, by the document's task."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,35 +11,37 @@ from torch.nn import functional
 from gramkernels.layers import allows_tf32, compute_dtype
 from gramkernels.memory import to_device
 from gramtorch.data.batches import Batch
-from gramtorch.data.documents import IGNORED
-from gramtorch.models import structure
-from gramtorch.models.patching import forwards
-from gramtorch.passes import head
+from gramtorch.data.fields import Rules
+from gramtorch.models import peft
+from gramtorch.passes import token_losses as tokens
+from gramtorch.passes.calling import Caller, logits_of
 from gramtorch.passes.linear import LinearTap
-from gramtorch.passes.options import Settings
+from gramtorch.passes.options import LossFn, Settings
+from gramtorch.passes.own_loss import own_losses
 
+#: The tasks whose losses are made of the cross-entropies of tokens.
+TOKEN_TASKS = "causal", "tokens", "preference"
 _FLOAT16_SCALE, _SCALE_STEP = 4096.0, 8
 
 
 class Loss:
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         self.model, self.settings = model, settings
-        self.reduction, self.loss_fn = settings.reduction, settings.loss_fn
-        self.limits = structure.limits(model)
-        self.device = next(model.parameters()).device
-        transformer = structure.transformer_of(model)
+        self.caller = Caller(model)
+        self.limits, self.device = self.caller.limits, self.caller.device
         self.scale = self.reset_scale()
-        self._is_transformers = transformer is not None and hasattr(model, "config")
-        headless = transformer is not None and transformer.get_output_embeddings() is None
-        if self.causal and self._is_transformers and (headless or self.limits.encoder_decoder):
-            raise ValueError(
-                f"model: expected a causal language model, got a {type(transformer).__name__}. "
-                "Pass loss_fn for any other task."
-            )
 
-    @property
-    def causal(self) -> bool:
-        return self.loss_fn is None
+    def rules(self, source: str) -> Rules:
+        """Return what "docs" or "queries" are checked against."""
+        names = ["query_loss_fn", "loss_fn"] if source == "queries" else ["loss_fn"]
+        task = next(filter(self.user_loss, names), None)
+        return Rules(self.limits, self.caller.interface, self.settings.truncate, task)
+
+    def user_loss(self, task: str) -> LossFn | None:
+        """Return the user's function for a task, or None if the task is not of that kind."""
+        return {"loss_fn": self.settings.loss_fn, "query_loss_fn": self.settings.query_loss_fn}.get(
+            task
+        )
 
     @cached_property
     def rounding(self) -> float:
@@ -63,76 +66,90 @@ class Loss:
         return self.scale < before
 
     def __call__(
-        self, batch: Batch, arguments: dict[str, Any], fused_head: LinearTap | None = None
+        self,
+        batch: Batch,
+        arguments: Mapping[str, Any],
+        fused_head: LinearTap | None = None,
+        *,
+        own: bool = False,
     ) -> Tensor:
-        """(documents,). `arguments` go to the model along with the tokens."""
-        if self.loss_fn is None:
-            losses, counts = self.by_token(batch, arguments, fused_head)
-            # Each document's losses fill the start of a row, whose sum has a fixed order.
-            filled = torch.arange(int(counts.max()), device="cpu") < counts[:, None]
-            places = to_device(filled.flatten().nonzero()[:, 0], losses.device)
-            rows = losses.new_zeros(filled.numel()).index_copy(0, places, losses)
-            return rows.view(filled.shape).sum(1).to(self.device)
-        keys, pad_id = batch.fields[0], self.limits.pad_id
-        fields = {key: to_device(batch.field(key, pad_id), self.device) for key in keys}
-        losses = self.loss_fn(self.model, fields)
-        if not isinstance(losses, Tensor) or losses.numel() != len(batch):
-            got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses)
-            raise LossShapeError(
-                f"loss_fn: expected one loss a document, ({len(batch)},), got {got}"
+        """Run the model, and return each document's loss.
+
+        Args:
+            arguments: more arguments of the model, which a packed batch needs.
+            fused_head: the output layer, if it is to keep no logits.
+            own: take the loss that the model returns, also where there is a shortcut to it.
+        """
+        task, has_loss = batch.task, self.caller.interface.head != "module"
+        if function := self.user_loss(task):
+            losses = self._from_user(function, batch)
+        elif task == "reward":
+            chosen, rejected = (
+                logits_of(self.caller(s, {}, labelled=False)) for s in batch.sides()
             )
+            dtype = torch.promote_types(chosen.dtype, torch.float32)
+            losses = -functional.logsigmoid(chosen.to(dtype) - rejected.to(dtype))
+        elif task == "model" or (own and has_loss and task != "preference"):
+            losses = own_losses(self.caller, batch, self.settings.reduction, self.rounding)
+        else:
+            reference = self.reference(batch, arguments, fused_head)
+            losses = self.combine(batch, self.by_token(batch, arguments, fused_head), reference)
         return losses.reshape(-1).to(self.device)
 
     def by_token(
-        self, batch: Batch, arguments: dict[str, Any], fused_head: LinearTap | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Each labelled token's share of its document's loss, and each document's count of them."""
-        labels = [fields["labels"][1:] for fields in batch.fields]
-        counts = torch.tensor([int((own != IGNORED).sum()) for own in labels], device="cpu")
-        shifted = [functional.pad(own, (0, 1), value=IGNORED) for own in labels]
-        if not batch.packed:
-            shifted = list(nn.utils.rnn.pad_sequence(shifted, True, IGNORED))
-        targets = torch.cat(shifted)
-        places = (targets != IGNORED).nonzero()[:, 0]
+        self, batch: Batch, arguments: Mapping[str, Any], fused_head: LinearTap | None = None
+    ) -> Tensor:
+        """Run the model, and return the cross-entropy of each labelled token, in order."""
+        if batch.task != "preference" or arguments:
+            return tokens.token_losses(self.caller, batch, arguments, fused_head)
+        # Unless the batch is packed, the chosen and the rejected texts take a pass each.
+        runs = [
+            tokens.token_losses(self.caller, side, {}, fused_head).split(self._counts(side))
+            for side in batch.sides()
+        ]
+        return torch.cat([run for pair in zip(*runs, strict=True) for run in pair])
 
-        if fused_head is None:
-            # Prompt tuning puts its own tokens in front.
-            signal = self._logits(batch, arguments)[
-                :, -len(targets) // (1 if batch.packed else len(batch)) :
-            ]
-        else:
-            intercept = head.Intercept()
-            with forwards({fused_head.module: intercept}):
-                logits = self._logits(batch, arguments)
-            transform = intercept.transform(logits)
-            signal = intercept.inputs[0].to(fused_head.layer.weight.device)
-        rows = signal.flatten(0, 1).index_select(0, to_device(places, signal.device))
-        targets = to_device(targets[places], signal.device)
-        if fused_head is None:
-            rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-            losses = functional.cross_entropy(rows, targets, reduction="none")
-        else:
-            losses = head.losses(fused_head, rows, targets, transform)
-        if self.reduction == "mean":
-            losses = losses / to_device(counts.repeat_interleave(counts), losses.device)
-        return losses, counts
+    def reference(
+        self, batch: Batch, arguments: Mapping[str, Any], fused_head: LinearTap | None = None
+    ) -> Tensor | None:
+        """Return the margin of each preference pair under the reference model."""
+        if batch.task != "preference":
+            return None
+        if "reference" in batch.fields[0]:
+            return torch.stack([own["reference"][0] - own["reference"][1] for own in batch.fields])
+        with torch.no_grad(), peft.as_reference(self.model):
+            return self._margins(batch, self.by_token(batch, arguments, fused_head))
 
-    def _logits(self, batch: Batch, arguments: dict[str, Any]) -> Tensor:
-        ids = to_device(batch.field("input_ids", self.limits.pad_id), self.device)
-        if self._is_transformers:
-            arguments = arguments or {"attention_mask": to_device(batch.mask.long(), self.device)}
-            output = self.model(input_ids=ids, use_cache=False, **arguments)
-        else:
-            output = self.model(ids)
-        logits = output if isinstance(output, Tensor) else getattr(output, "logits", None)
-        logits = output[0] if logits is None else logits
-        if logits.ndim != 3:
-            raise ValueError(
-                f"model: expected logits (batch, tokens, vocabulary), got {tuple(logits.shape)}. "
-                "Pass loss_fn for any other task."
+    def combine(self, batch: Batch, by_token: Tensor, reference: Tensor | None) -> Tensor:
+        """Return each document's loss from the results of `by_token` and `reference`."""
+        if reference is not None:
+            margins = self._margins(batch, by_token)
+            gains = margins - to_device(reference, margins.device, margins.dtype)
+            return -functional.logsigmoid(self.settings.dpo_beta * gains)
+        counts = self._counts(batch)
+        sums = tokens.sum_runs(by_token, counts)
+        return sums / to_device(counts, sums.device) if self.settings.reduction == "mean" else sums
+
+    def _margins(self, batch: Batch, by_token: Tensor) -> Tensor:
+        """Return log p(chosen) - log p(rejected) for each pair."""
+        counts = [n for pair in zip(*map(self._counts, batch.sides()), strict=True) for n in pair]
+        return tokens.sum_runs(by_token, counts).view(-1, 2).diff(dim=1).squeeze(1)
+
+    def _counts(self, batch: Batch) -> list[int]:
+        return tokens.counts_of(tokens.targets_of(self.caller, batch))
+
+    def _from_user(self, function: LossFn, batch: Batch) -> Tensor:
+        keys, pad_id = batch.fields[0], self.limits.pad_id
+        losses = function(
+            self.model, {k: to_device(batch.field(k, pad_id), self.device) for k in keys}
+        )
+        if not isinstance(losses, Tensor) or losses.numel() != len(batch):
+            got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses)
+            raise LossShapeError(
+                f"{batch.task}: expected one loss per document, ({len(batch)},), got {got}"
             )
-        return logits
+        return losses
 
 
 class LossShapeError(ValueError):
-    """`loss_fn` did not return one loss a document."""
+    """`loss_fn` did not return one loss per document."""

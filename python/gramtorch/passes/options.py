@@ -1,6 +1,7 @@
 """The options of every function that runs a model, and the settings object made from them."""
 
 import difflib
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypedDict
@@ -18,6 +19,7 @@ class PassOptions(TypedDict, total=False):
         reduction: whether a loss over tokens is their "mean" (the default) or their "sum".
         loss_fn: replaces the model's own loss. `loss_fn(model, batch)` gets a dict of padded
             tensors, and returns one loss per document.
+        beta: the β of DPO's loss, for documents that are preference pairs. 0.1 by default.
         memory: the bytes that the job may use beyond the model, or a size such as "4GiB". The
             default is 70% of what is free.
         truncate: cut documents to the model's context. By default a longer one is refused.
@@ -28,6 +30,7 @@ class PassOptions(TypedDict, total=False):
 
     reduction: Literal["mean", "sum"]
     loss_fn: LossFn | None
+    beta: float | None
     memory: int | str | None
     truncate: bool
     precision: Literal["float32"] | None
@@ -40,6 +43,8 @@ class Settings:
 
     reduction: str = "mean"
     loss_fn: LossFn | None = None
+    query_loss_fn: LossFn | None = None
+    beta: float | None = None
     memory: int | str | None = None
     truncate: bool = False
     precision: str | None = None
@@ -60,14 +65,15 @@ class Settings:
         check_choice("reduction", self.reduction, "mean", "sum")
         check_choice("precision", self.precision, "float32", None)
         check_choice("truncate", self.truncate, True, False)
-        for name, function in ("loss_fn", self.loss_fn), ("progress", self.progress):
-            if function is not None and not callable(function):
+        for name in "loss_fn", "query_loss_fn", "progress":
+            if (function := getattr(self, name)) is not None and not callable(function):
                 raise TypeError(f"{name}: expected a function, got {function!r:.60}")
-        if self.loss_fn is not None and self.reduction != "mean":
-            raise ValueError(
-                "reduction: expected none beside loss_fn, which it would not change. "
-                "Take the sum inside loss_fn."
-            )
+        if self.beta is not None and not 0 < self.beta < math.inf:
+            raise ValueError(f"beta: expected a positive number, got {self.beta}")
+
+    @property
+    def dpo_beta(self) -> float:
+        return 0.1 if self.beta is None else self.beta
 
 
 def check_choice(name: str, value: object, *choices: object) -> None:

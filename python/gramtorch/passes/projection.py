@@ -56,7 +56,7 @@ class _Call(NamedTuple):
     bounds: list[int] | None  # each document's rows; None if there is nothing to record
 
     def record(self, param: Tensor | None, left: Tensor, right: Tensor) -> None:
-        """Each document's gradient of `param` is left.T @ right over its rows."""
+        """Report that each document's gradient of `param` is left.T @ right over its rows."""
         if self.bounds is not None and param is not None and param.requires_grad:
             self.receiver.add_factors(param, left, right, self.bounds)
 
@@ -177,7 +177,7 @@ _Thin = list[tuple[Tensor, Tensor]]
 
 
 def _start(products: _Thin, like: Tensor) -> tuple[Tensor | None, _Thin]:
-    """The product that a sum begins with, if any, and those that are added at its end."""
+    """Split thin products into one that starts a sum, if any, and those added at its end."""
     if not products or like.is_cpu or products[0][0].dtype != like.dtype:
         return None, products
     return torch.mm(*products[0]), products[1:]

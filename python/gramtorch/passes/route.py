@@ -1,4 +1,4 @@
-"""One way of getting a batch's gradients, and the ladder of ways from fastest to most general."""
+"""A route is one way of getting a batch's gradients. The self-check chooses among them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,7 +22,7 @@ from gramtorch.passes.fused import Forwards, fused_layers
 from gramtorch.passes.gradients import Gradients, Products, Schema
 from gramtorch.passes.head import find_head
 from gramtorch.passes.linear import LinearTap
-from gramtorch.passes.losses import Loss
+from gramtorch.passes.losses import TOKEN_TASKS, Loss
 from gramtorch.passes.taps import Taps
 
 
@@ -52,7 +52,7 @@ class Route:
         return self.name in ("packed", "padded")
 
     def schema(self, params: dict[str, Tensor], mean_length: float) -> Schema:
-        """A linear layer keeps x and dy where those are smaller than its gradients."""
+        """Lay out the gradients. A linear layer keeps x and dy where those are smaller."""
         weights = self.taps.linear_weights() if self.taps else set()
         return Schema(params, {w for w in weights if mean_length * sum(w.shape) < w.numel()})
 
@@ -64,7 +64,7 @@ class Route:
         only: int | None = None,
         discard: Callable[[], None] = lambda: None,
     ) -> Outcome:
-        """One forward and one backward pass, of all the losses or `only` of one document's.
+        """Make one forward and one backward pass, of all the losses or `only` of one document's.
 
         If the loss scale makes a gradient overflow, `discard` is called and they run again.
         Where a `loss_fn` may have moved rows about, one more backward pass checks their owners.
@@ -76,7 +76,7 @@ class Route:
             for block in schema:
                 block.param.grad = None
             with self._forward(batch, collector) as losses:
-                if only is None and len(docs) > 1 and self._is_doubtful(losses):
+                if only is None and len(docs) > 1 and self._is_doubtful(batch, losses):
                     weights = attribution.distinct_weights(losses)
                     self._backward(losses @ weights, retain=True)
                     trial = _squared_norms(collector.finish()), weights
@@ -97,7 +97,7 @@ class Route:
             discard()
 
     def losses(self, docs: Sequence[Document], weight: float | None, receiver: Receiver) -> Tensor:
-        """Each document's loss.
+        """Return each document's loss.
 
         With a `weight`, so much of their gradients, times the loss scale, is added to `.grad`.
         """
@@ -108,7 +108,7 @@ class Route:
         return losses.detach()
 
     def saved_bytes(self, docs: Sequence[Document]) -> tuple[int, int]:
-        """What a forward pass keeps for the backward pass, but for weights and their copies.
+        """Return the bytes that a forward pass saves for the backward pass, weights aside.
 
         The second figure is the part of it that has an entry for each pair of tokens.
         """
@@ -135,7 +135,7 @@ class Route:
 
     @contextmanager
     def _forward(self, batch: Batch, receiver: Receiver) -> Iterator[Tensor]:
-        """The taps stay on for the backward pass, in which checkpointed layers run again."""
+        """Yield the losses. The taps stay on, since checkpointed layers run again in backward."""
         with ExitStack() as stack:
             stack.enter_context(forwards(self.fused or {}))
             if self.taps:
@@ -147,13 +147,15 @@ class Route:
                     for block in structure.blocks(model)
                 }
                 stack.enter_context(forwards(again))
-            if batch.packed or (fused and self.name == "packed"):
+            if self.name == "packed" and (fused or len(batch.pieces) > 1):
                 packing = attention.packed(model, batch, self.loss.device, fused=fused)
                 arguments = stack.enter_context(packing)
-            yield self.loss(batch, arguments, self.head)
+            yield self.loss(batch, arguments, self.head, own=not self.batched)
 
-    def _is_doubtful(self, losses: Tensor) -> bool:
-        return not self.loss.causal and attribution.moves_rows(losses)
+    def _is_doubtful(self, batch: Batch, losses: Tensor) -> bool:
+        """Return whether the user's code, in the loss or the model, may have moved rows about."""
+        users = self.loss.user_loss(batch.task) or not self.loss.caller.interface.stock
+        return bool(users) and batch.task != "causal" and attribution.moves_rows(losses)
 
     def _backward(self, total: Tensor, *, retain: bool = False) -> None:
         if not total.requires_grad:
@@ -172,14 +174,22 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
-def candidate_routes(loss: Loss) -> Iterator[Route]:
-    """The routes to try before plain autograd."""
+def candidate_routes(loss: Loss, task: str) -> Iterator[Route]:
+    """Yield the routes to try for a task before plain autograd, the fastest first."""
     model = loss.model
-    head = find_head(model) if loss.causal else None
-    names = ["packed"] if loss.causal and attention.can_pack(model) else []
-    names += [] if getattr(loss.loss_fn, "unbatched", False) else ["padded"]
+    head = find_head(model) if task in TOKEN_TASKS else None
+    names = ["packed"] if task in ("causal", "preference") and attention.can_pack(model) else []
+    # The loss of an unknown kind of model cannot be split among a batch's documents.
+    unknown = task == "model" and loss.caller.interface.head in ("module", "other")
+    names += [] if unknown or getattr(loss.user_loss(task), "unbatched", False) else ["padded"]
     # With these, a document's loss changes with its batch in ways that a probe may not show.
-    names = [] if structure.has_8bit_layers(model) or peft.is_activated(model) else names
+    names = (
+        []
+        if structure.has_8bit_layers(model)
+        or peft.is_activated(model)
+        or peft.learns_prompts(model)
+        else names
+    )
     on_triton = backend_for(next(p for p in model.parameters() if p.requires_grad)) == "triton"
     fused = fused_layers(model) if on_triton else None
     for name in names:

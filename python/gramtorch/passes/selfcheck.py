@@ -1,10 +1,10 @@
 """Picks the fastest route that agrees with plain autograd on the user's own model.
 
-The probe is one short document between two silent ones, whose losses are left out. Its gradient
-must match autograd's, and theirs must be zero: anything else has leaked between documents.
+The probe is one short document in a batch with others, whose losses are left out. Its gradient must
+match that of the model's own loss, and theirs must be zero. Anything else has leaked between
+documents.
 """
 
-import itertools
 import math
 import warnings
 from collections.abc import Sequence
@@ -28,9 +28,10 @@ from gramtorch.passes import attribution
 from gramtorch.passes.gradients import Gradients, Products, Schema, formed
 from gramtorch.passes.head import HeadError
 from gramtorch.passes.losses import Loss, LossShapeError
+from gramtorch.passes.own_loss import InseparableError
+from gramtorch.passes.probes import probe_documents
 from gramtorch.passes.route import Outcome, Route, candidate_routes
 
-_PROBE_TOKENS = 7
 _GENERALISATIONS = 6
 # On distilgpt2, autograd's own float32 sums over the vocabulary are up to 8e-5 from float64.
 _TOLERANCE = 2e-4
@@ -49,19 +50,24 @@ class _MismatchError(Exception):
 
 
 def choose_route(loss: Loss, params: dict[str, Tensor], docs: Sequence[Document]) -> Route:
+    """Return the fastest route that passes the check, for documents of one form."""
     probe, general = _Probe(loss, params, docs), Route("autograd", loss)
     probe.refuse_a_loss_of_the_batch()
     if not probe.is_informative():
         return general
     failures = []
-    for route in candidate_routes(loss):
+    for route in candidate_routes(loss, docs[0].task):
         try:
             chosen = probe.verify(route)
             break
         except (LossShapeError, torch.OutOfMemoryError, SlowPathWarning):
             raise
         except Exception as error:  # A model may reject a shortcut in any way it likes.
-            reason = str(error) if isinstance(error, _MismatchError) else f"{error!r:.200}"
+            reason = (
+                str(error)
+                if isinstance(error, _MismatchError | InseparableError)
+                else f"{error!r:.200}"
+            )
             failures.append(f"{_describe(route)}: {reason}")
     else:
         chosen = general
@@ -82,7 +88,7 @@ def _describe(route: Route) -> str:
 class _Probe:
     def __init__(self, loss: Loss, params: dict[str, Tensor], docs: Sequence[Document]) -> None:
         self._loss, self._params, self._given = loss, params, docs
-        self._docs = probe_documents(loss, docs)
+        self._docs, self._task = probe_documents(docs), docs[0].task
         self._mean_length = sum(doc.length for doc in docs) / len(docs)
         self._plain = Schema(params)
         alone = self._autograd()
@@ -90,13 +96,13 @@ class _Probe:
         self._norms = torch.stack([block.view(self._truth.dense).norm() for block in self._plain])
 
     def is_informative(self) -> bool:
-        """A zero or non-finite gradient shows nothing."""
+        """Return whether the probe's gradient can show a fault: it is finite and not zero."""
         return bool(0 < self._norms.norm() < torch.inf)
 
     def refuse_a_loss_of_the_batch(self) -> None:
-        """Such a loss, as with in-batch negatives, has no meaning for a document alone."""
+        """Refuse a loss that needs the other documents of its batch, as in-batch negatives do."""
         loss, count = self._loss, len(self._docs)
-        if loss.causal or getattr(loss.loss_fn, "unbatched", False):
+        if not (function := loss.user_loss(self._task)) or getattr(function, "unbatched", False):
             return
         mixes = False
         # A loss that cannot take a batch at all is tried one document at a time.
@@ -113,7 +119,7 @@ class _Probe:
             )
 
     def verify(self, route: Route) -> Route:
-        """The route as it must be adjusted for this model. Raises if it is wrong even then."""
+        """Return the route, made more general where this model needs it, or raise if it fails."""
         docs, own = (self._docs, 1) if route.batched else (self._docs[1:2], 0)
         for _ in range(_GENERALISATIONS):
             schema = route.schema(self._params, self._mean_length)
@@ -167,13 +173,15 @@ class _Probe:
             stack.enter_context(in_gradient_mode(model, params.values()))
             kind = route.name, route.fused is None
             same = next(
-                own for own in candidate_routes(loss) if (own.name, own.fused is None) == kind
+                own
+                for own in candidate_routes(loss, self._task)
+                if (own.name, own.fused is None) == kind
             )
             _Probe(loss, params, self._given).verify(same)
         return True
 
     def _gap(self, found: Gradients, own: int) -> float:
-        """The gradient's relative error, or a tenth of its worst parameter's if that is more.
+        """Return the gradient's relative error, or a tenth of its worst parameter's if larger.
 
         A preconditioner may give a small parameter much weight, unless it is all but zero.
         """
@@ -207,7 +215,7 @@ class _Probe:
 
 
 def _check_kernels(outcome: Outcome) -> None:
-    """The kernels against float32 products of the same signals, which no noise can excuse."""
+    """Compare the kernels with float32 products of the same signals, free of the model's noise."""
     device, errors = outcome.gradients.dense.device, []
     with torch.autocast(device.type, enabled=False):
         for block, factors in (outcome.collector.samples or {}).values():
@@ -226,34 +234,3 @@ def _check_kernels(outcome: Outcome) -> None:
             )
     if errors and not torch.stack(errors).max() <= 0:
         raise _MismatchError("the kernel's outer products are away from autograd's")
-
-
-def probe_documents(loss: Loss, docs: Sequence[Document]) -> list[Document]:
-    return _short_texts(docs) if loss.causal else _small_documents(docs)
-
-
-def _short_texts(docs: Sequence[Document]) -> list[Document]:
-    """Three texts of different lengths from the user's tokens, with every token labelled."""
-    doc = max(docs, key=lambda doc: doc.length)
-    ids = doc.fields["input_ids"]
-    texts = ids[-3:], ids[: min(_PROBE_TOKENS, max(len(ids) - 1, 2))], ids[-_PROBE_TOKENS - 2 :]
-    return [Document(doc.source, doc.index, {"input_ids": text, "labels": text}) for text in texts]
-
-
-def _small_documents(docs: Sequence[Document]) -> list[Document]:
-    """The smallest document, second among others that make each of its fields padded if any can."""
-    ordered = sorted(docs, key=lambda doc: doc.size)
-    probe = ordered[0]
-    others = [doc for doc in ordered[1:] if doc.kind == probe.kind]
-    longer = (
-        next((doc for doc in others if doc.fields[key].numel() > value.numel()), None)
-        for key, value in probe.fields.items()
-    )
-    chosen = list(dict.fromkeys(doc for doc in longer if doc is not None))
-    # Their number differs from every size in them, so that no other axis passes for the batch's.
-    sizes = {
-        size for doc in (probe, *chosen) for value in doc.fields.values() for size in value.shape
-    }
-    count = next(n for n in itertools.count(max(len(chosen) + 1, 3)) if n not in sizes)
-    chosen = list(itertools.islice(itertools.cycle(chosen or others[:1] or [probe]), count - 1))
-    return [chosen[0], probe, *chosen[1:]]

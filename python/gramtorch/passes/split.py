@@ -1,4 +1,4 @@
-"""The general tap: it calls a module once a document, each time on its own copy of the parameters.
+"""The general tap, which calls a module once per document on its own copy of the parameters.
 
 The copies share the parameters' storage, and the batch's one backward pass leaves each
 document's gradient on its copy. So any module is exact, and the rest of the model stays batched.

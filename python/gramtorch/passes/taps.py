@@ -36,7 +36,7 @@ class Taps:
         self._projections = list(self._group())
 
     def forwards(self, receiver: Receiver) -> dict[nn.Module, Callable[..., Any]]:
-        """The general tap is left out unless gradients are wanted by document."""
+        """Return each tapped module's new forward. Training needs no general taps."""
         found: dict[nn.Module, Callable[..., Any]] = {}
         for projection in self._projections:
             found |= projection.forwards(receiver)
@@ -47,7 +47,7 @@ class Taps:
         return found
 
     def linear_weights(self) -> set[Tensor]:
-        """The weights that only linear taps see: their gradients are sums of outer products."""
+        """Return the weights that only linear taps see, whose gradients are outer products."""
         weights, others = set[Tensor](), set[Tensor]()
         for tap in self._taps.values():
             for param in tap.params:
@@ -59,7 +59,11 @@ class Taps:
         return Taps(self._model, shortcuts=False, split=self._split)
 
     def generalised(self, ambiguous: set[nn.Module], bypassed: set[Tensor]) -> "Taps | None":
-        """Taps with the general one a level further out wherever these failed, if there is room."""
+        """Return a copy with the general tap on each failed module, or None at the root.
+
+        A module that has the general tap already passes it to its parent. A module has failed if
+        its rows were `ambiguous`, or if a gradient `bypassed` its tap.
+        """
         parents = {child: m for m in self._model.modules() for child in m.children()}
         failed = ambiguous | {
             module for module, tap in self._taps.items() if not bypassed.isdisjoint(tap.params)
@@ -85,7 +89,7 @@ class Taps:
         return module in self._trained
 
     def _group(self) -> Iterator[Projection]:
-        """Layers whose names say that they read one input go together. The others stand alone."""
+        """Group the layers whose names say that they read one input, such as q, k and v."""
         left = {module: tap for module, tap in self._taps.items() if isinstance(tap, LinearTap)}
         for parent in self._model.modules() if self._shortcuts else ():
             for names in _SIBLINGS if parent._modules else ():
@@ -97,7 +101,7 @@ class Taps:
         yield from (Projection([tap]) for tap in left.values())
 
     def _choose(self, module: nn.Module, *, inside: bool) -> Iterator[Tap]:
-        """`inside` a general tap, only frozen layers have taps of their own."""
+        """Yield the taps within a module. `inside` a general tap, only frozen layers get one."""
         frozen = module not in self._trained
         free = frozen or not (inside or module in self._split)
         if self._shortcuts and free and is_plain_lora(module):
@@ -115,12 +119,12 @@ class Taps:
 
 
 def _is_called(module: nn.Module) -> bool:
-    """Containers such as ModuleList have no forward."""
+    """Return whether the module has a forward, which containers such as ModuleList lack."""
     return type(module).forward is not nn.Module.forward
 
 
 def _needs_general_tap(module: nn.Module) -> bool:
-    """Whether the module itself uses a trainable parameter that no linear tap can see."""
+    """Return whether the module itself uses a trainable parameter that no linear tap can see."""
     return peft.hides_its_parameters(module) or (_is_called(module) and _holds_trainable(module))
 
 

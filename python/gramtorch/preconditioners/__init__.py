@@ -1,7 +1,7 @@
 """Preconditioners: turns what a user names into a frozen `Preconditioner`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -13,15 +13,22 @@ from gramtorch.models import structure
 from gramtorch.passes.budget import Needs
 from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Gradients
-from gramtorch.preconditioners import optimizers
 from gramtorch.preconditioners.adam import adam
+from gramtorch.preconditioners.checkpoints import from_checkpoint
 from gramtorch.preconditioners.ekfac import ekfac, ekfac_needs
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.preconditioners.muon import muon
+from gramtorch.preconditioners.optimizers import from_optimizers
 from gramtorch.preconditioners.riemannion import riemannion
 from gramtorch.preconditioners.sample import Sample
 
-PrecondSource = str | os.PathLike[str] | Preconditioner | torch.optim.Optimizer
+PrecondSource = (
+    str
+    | os.PathLike[str]
+    | Preconditioner
+    | torch.optim.Optimizer
+    | Sequence[torch.optim.Optimizer]
+)
 
 ESTIMATORS: dict[str, Callable[[Sample], dict[str, Root]]] = {
     "adam": adam,
@@ -34,7 +41,7 @@ ESTIMATORS: dict[str, Callable[[Sample], dict[str, Root]]] = {
 def resolve(
     model: nn.Module, precond: PrecondSource, params: dict[str, Tensor] | None = None
 ) -> Preconditioner | str:
-    """The preconditioner, or the name of one that must be estimated from documents."""
+    """Return the preconditioner, or the name of one that must be estimated from documents."""
     if isinstance(precond, str) and precond in ESTIMATORS:
         return precond
     model = structure.unwrap(model)
@@ -42,14 +49,14 @@ def resolve(
     if isinstance(precond, Preconditioner):
         found = precond
     elif isinstance(precond, torch.optim.Optimizer):
-        found = optimizers.from_optimizer(params, precond)
+        found = from_optimizers(params, [precond])
+    elif isinstance(precond, list | tuple) and precond:
+        found = from_optimizers(params, precond)
     elif isinstance(precond, str) and precond == "identity":
         found = Preconditioner("identity", {})
     elif isinstance(precond, str | os.PathLike) and (path := Path(precond)).exists():
         is_checkpoint = path.is_dir() or path.suffix == ".pt"
-        found = (
-            optimizers.from_checkpoint(model, path) if is_checkpoint else Preconditioner.load(path)
-        )
+        found = from_checkpoint(model, path) if is_checkpoint else Preconditioner.load(path)
     else:
         raise ValueError(
             f"precond: expected one of {['identity', *ESTIMATORS]}, a Preconditioner or its file, "

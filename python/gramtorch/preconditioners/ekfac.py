@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -45,7 +46,7 @@ def ekfac_needs(engine: Engine) -> Needs:
 
 
 def _layers(engine: Engine) -> Iterator[tuple[nn.Module, Block]]:
-    """The linear layers whose weights get eigenbases."""
+    """Yield the linear layers whose weights get eigenbases."""
     embeddings = structure.embedding_weights(engine.model)
     module: Any
     for module in filter(structure.is_linear, engine.model.modules()):
@@ -77,7 +78,7 @@ def _inverse(mean_square: Tensor) -> Tensor:
 
 
 def _covariances(sample: Sample) -> Sums:
-    """For each linear layer's weight, the sums over tokens on its row side and its column side."""
+    """Return the sums over tokens of x xᵀ and of dy dyᵀ for each linear layer."""
     engine = sample.engine
     dtype = engine.schema.dtype
     # A batch that fails runs again, so its signals count only once it has succeeded.
@@ -85,7 +86,7 @@ def _covariances(sample: Sample) -> Sums:
     kept: list[tuple[str, Tensor]] = []
 
     def add(block: Block, module: nn.Module, x: Tensor, dy: Tensor) -> None:
-        scale = engine.route.loss.scale
+        scale = engine.loss.scale
         dy = dy if scale == 1 else dy.to(dtype) / scale
         signals = weight_sides(module, x, dy)
         seen.extend((f"{block.name}/{side}", signal) for side, signal in enumerate(signals))
@@ -106,6 +107,6 @@ def _covariances(sample: Sample) -> Sums:
     with ExitStack() as stack:
         for module, block in _layers(engine):
             stack.enter_context(module.register_forward_hook(partial(watch, block)))
-        return sample.accumulate(
-            "covariances", commit, route=engine.unpadded_route(), on_attempt=on_attempt
+        return replace(sample, engine=engine.unpadded()).accumulate(
+            "covariances", commit, on_attempt
         )

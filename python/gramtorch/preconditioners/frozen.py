@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from torch import Tensor
@@ -20,7 +20,7 @@ IDENTITY = Root()
 
 
 def transform(root: Root, held: Held) -> Held:
-    """The root's T of gradients (documents, rows, cols), or folded into their factors."""
+    """Apply a root's map T to gradients (documents, rows, cols), or to their factors."""
     if isinstance(held, Factors):
         right, left = transform_signals(root, held.right, held.left)
         return Factors(left, right, held.bounds)
@@ -34,10 +34,13 @@ class Preconditioner:
     Attributes:
         kind: what it was made from.
         roots: P for each trainable parameter, by name. With none at all, it is the identity.
+        unstepped: the parameters that its optimizer had never stepped. P is undefined for them, so
+            a document that gives one a gradient is an error.
     """
 
     kind: str
     roots: Mapping[str, Root]
+    unstepped: frozenset[str] = frozenset()
 
     def __repr__(self) -> str:
         return f"Preconditioner({self.kind!r}, {len(self.roots)} parameters)"
@@ -52,20 +55,24 @@ class Preconditioner:
 
     @classmethod
     def of(cls, kind: str, names: Iterable[str], tensors: Mapping[str, Tensor]) -> "Preconditioner":
-        """The inverse of `tensors`."""
+        """Make a preconditioner from the result of `tensors`."""
         roots = {name: Root(*(tensors.get(f"{name}/{p}") for p in Root._fields)) for name in names}
         return cls(kind, roots)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, replacing any at `path` only once it is whole."""
-        _FORMAT.write(path, self.tensors(), {"kind": self.kind, "parameters": list(self.roots)})
+        facts = {"kind": self.kind, "parameters": list(self.roots)}
+        facts |= {"unstepped": sorted(self.unstepped)} if self.unstepped else {}
+        _FORMAT.write(path, self.tensors(), facts)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Preconditioner":
+        """Read a file that `save` wrote."""
         tensors, facts = _FORMAT.read(path)
         if not facts:
             raise ValueError(f"{path}: expected a saved preconditioner, got other tensors")
-        return cls.of(facts["kind"], facts["parameters"], tensors)
+        found = cls.of(facts["kind"], facts["parameters"], tensors)
+        return replace(found, unstepped=frozenset(facts.get("unstepped", ())))
 
     def check(self, params: Mapping[str, Tensor]) -> None:
         """Refuse a model with other trainable parameters than this was made for."""
@@ -84,13 +91,15 @@ class Preconditioner:
                 ) from None
 
     def bind(self, schema: Schema) -> "Bound":
-        return Bound({block: self.roots[block.name] for block in schema if self.roots}, schema)
+        return Bound(self, schema)
 
 
 class Bound:
     """A preconditioner on the device, and in the type, of one job's gradients."""
 
-    def __init__(self, roots: Mapping[Block, Root], schema: Schema) -> None:
+    def __init__(self, precond: Preconditioner, schema: Schema) -> None:
+        roots = {block: precond.roots[block.name] for block in schema if precond.roots}
+        self._unstepped = dict.fromkeys(b for b in schema if b.name in precond.unstepped)
         self._roots = {
             block: Root(*(p if p is None else p.to(schema.like.device, schema.dtype) for p in root))
             for block, root in roots.items()
@@ -101,8 +110,20 @@ class Bound:
     def of(self, block: Block) -> Root:
         return self._roots.get(block, IDENTITY)
 
+    def check(self, block: Block, held: Tensor | Factors) -> None:
+        """Refuse a gradient of a parameter that the optimizer has no state for."""
+        if block in self._unstepped and all(
+            t.any() for t in ([held] if isinstance(held, Tensor) else held[:2])
+        ):
+            raise ValueError(
+                f"precond: expected state for {block.name}, which has a gradient here, but the "
+                "optimizer has not stepped it"
+            )
+
     def transform(self, gradients: Gradients) -> None:
         """Apply T in place."""
+        for block in self._unstepped:
+            self.check(block, gradients.held(block))
         for block, root in self._roots.items():
             if not root.has_matrices:
                 continue
@@ -113,7 +134,8 @@ class Bound:
                     chunk.copy_(transform(root, chunk))
 
     def precondition(self, block: Block, gradient: Tensor) -> Tensor:
-        """P g for gradients (documents, rows, cols)."""
+        """Return P g for gradients (documents, rows, cols)."""
+        self.check(block, gradient)
         diag, left, right, without = root = self.of(block)
         gradient = transform(root, gradient)
         if diag is not None:

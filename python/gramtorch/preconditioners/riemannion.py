@@ -35,7 +35,7 @@ def tangent_roots(pairs: Iterable[peft.LoraPair]) -> dict[Tensor, Root]:
 
 
 def _whiten(factor: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """An orthonormal basis of the columns, and W with scale · factor @ W equal to it.
+    """Return an orthonormal basis of the columns, and W with scale · factor @ W equal to it.
 
     Directions under 1e-6 of the largest do not count, so a zero factor has an empty basis.
     """

@@ -3,14 +3,13 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from gramkernels.memory import float64_device
 from gramtorch.files.folder import Folder
-from gramtorch.passes.engine import Engine
+from gramtorch.passes.engine import Engine, OnAttempt
 from gramtorch.passes.gradients import Block, Factors, Gradients
 
 #: A sum over a few documents' gradients of one block.
@@ -24,14 +23,18 @@ _SAVING_SHARE = 0.2
 
 @dataclass
 class Sample:
-    """`held` has this rank's gradients if they are in memory. `folder` keeps unfinished sums."""
+    """The documents of an estimate.
+
+    `held` has this rank's gradients if they are in memory. `folder` keeps unfinished sums, so that
+    a killed job can resume.
+    """
 
     engine: Engine
     held: list[Gradients] | None = None
     folder: Folder | None = None
 
     def means(self, statistics: Mapping[Block, Statistic]) -> dict[Block, Tensor]:
-        """Each block's statistic, averaged. It takes a pass unless the gradients are held."""
+        """Return the mean of each block's statistic. It takes a pass unless gradients are held."""
         if not statistics:
             return {}
 
@@ -49,8 +52,10 @@ class Sample:
             self.engine.ranks.all_reduce(sums, self.engine.schema.like.device)
         return {block: sums[block.name].div_(len(self.engine.docs)) for block in statistics}
 
-    def accumulate(self, stage: str, add: Callable[[Sums, Gradients], None], **how: Any) -> Sums:
-        """One pass, which calls `add` after each batch. `how` is for `Engine.stream`."""
+    def accumulate(
+        self, stage: str, add: Callable[[Sums, Gradients], None], on_attempt: OnAttempt = None
+    ) -> Sums:
+        """Make one pass that calls `add` after each batch, and return the sums of all ranks."""
         engine, ranks, folder = self.engine, self.engine.ranks, self.folder
         device, name = engine.schema.like.device, f"sums-{stage}-{ranks.rank}"
         # Each rank goes on with its own file. Those of ranks that are gone are dealt out.
@@ -85,7 +90,7 @@ class Sample:
         left = ranks.partition(
             [doc for doc in engine.docs if doc.index not in done], lambda d: d.length
         )
-        ranks.for_each(engine.stream(left, **how), take)
+        ranks.for_each(engine.stream(left, on_attempt), take)
         ranks.all_gather(save)
         for others in found.values():
             for key, term in others.items():
@@ -94,7 +99,10 @@ class Sample:
         return sums
 
     def fixed(self, name: str, make: Callable[[], Sums]) -> Sums:
-        """What rank 0 makes, once for all ranks and restarts: eigenvectors' signs are arbitrary."""
+        """Return what rank 0 makes, on all ranks and after restarts.
+
+        They must all use the same tensors, since the signs of eigenvectors are arbitrary.
+        """
         ranks, folder, device = self.engine.ranks, self.folder, self.engine.schema.like.device
         if folder and ranks.on_first(folder.file(name).exists):
             return {key: t.to(device, copy=True) for key, t in folder.get(name)[0].items()}
@@ -111,7 +119,7 @@ class Sample:
 
 
 def _placed(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy of a stored sum, where new terms of its type are made."""
+    """Copy a stored sum to the device on which new terms of its type are made."""
     return tensor.to(float64_device(device) if tensor.dtype == torch.float64 else device, copy=True)
 
 

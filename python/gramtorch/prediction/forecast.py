@@ -1,4 +1,4 @@
-"""`predict`: the Gram while its linearisation holds, and a replay when it does not."""
+"""`predict` uses the starting gradients while they hold, and replays the run when they do not."""
 
 import logging
 import math
@@ -23,6 +23,8 @@ _PROBES = 8
 
 
 class Prediction(NamedTuple):
+    """The result of `predict` with `details=True`."""
+
     changes: Tensor  # (K, N)
     methods: list[str]  # for each subset: "gram", "gram, unchecked" or "replay"
     gradient_steps: list[int]  # spent on each subset, beyond the Gram
@@ -73,7 +75,7 @@ def predict(
     details: bool = False,
     **options: Unpack[PassOptions],
 ) -> Tensor | Prediction:
-    """What `retrain` would return, in nats, for a part of its cost: (K, N).
+    """Predict what `retrain` would return, (K, N) loss changes in nats, at a part of its cost.
 
     The gradients at the start give every subset a linear prediction, which a few forward passes
     and one more gradient check. Where it fails, the run is replayed in long strides: a shortened
@@ -113,7 +115,7 @@ def predict(
 def _predict_one(
     tuner: FineTuner, linear: Linear, before: Tensor, allowed: int
 ) -> tuple[Tensor, str, int]:
-    """The changes, the method and the gradient steps that it took."""
+    """Return a subset's changes, the method used, and the gradient steps that it took."""
     if not allowed:
         return linear.changes, "gram, unchecked", 0
     drifts = replay(tuner, linear.members, linear.gradient, allowed)
@@ -129,7 +131,7 @@ def _predict_one(
 
 
 def _holds(tuner: FineTuner, linear: Linear, before: Tensor) -> bool:
-    """Whether the real losses at the predicted weights are the predicted ones.
+    """Return whether the real losses at the predicted weights are the predicted ones.
 
     A few of the subset's own are tried, and a few others.
     """
@@ -147,7 +149,7 @@ def _holds(tuner: FineTuner, linear: Linear, before: Tensor) -> bool:
 
 
 def _turns(tuner: FineTuner, move: Tensor) -> bool:
-    """Whether a product moves by much of its own size, which turns Riemannion's tangent space."""
+    """Return whether a product moves far enough to turn Riemannion's tangent space."""
     start, change = (
         dict(zip(tuner.params, tuner.split(v), strict=True)) for v in (tuner.start, move)
     )

@@ -31,7 +31,11 @@ class Linear(NamedTuple):
 def linearise(
     tuner: FineTuner, subsets: list[list[int]], losses: Tensor, spare: int
 ) -> Iterator[Linear]:
-    """For each subset in turn. The caller may move the model, and hold `spare` vectors."""
+    """Yield each subset's linear prediction.
+
+    Between two of them the caller may change the weights, and may hold `spare` more vectors of
+    their size.
+    """
     engine, start = tuner.engine, tuner.start
     # Each subset has a gradient and a move, and each of those a copy in the features' order.
     budget = engine.budget.reserving((spare + 6) * start.nbytes, "copies of the weights")
@@ -86,7 +90,7 @@ def _flow_weights(
     held: Gradients | None,
     losses: Tensor,
 ) -> Iterator[Tensor]:
-    """How much of each member's gradient SGD adds to the weights, as in `predictors.flow`."""
+    """Yield how much of each member's gradient SGD adds to the weights, as in `predictors.flow`."""
     engine = tuner.engine
     features = Features(engine, Preconditioner("identity", {}), JobSettings())
 
@@ -117,7 +121,10 @@ def _flow_weights(
 
 
 def _saturated_move(tuner: FineTuner, gradient: Tensor, loss: Tensor) -> Tensor:
-    """Under a fixed gradient these optimizers repeat their first step, until the loss is spent."""
+    """Return the move of an optimizer that repeats its first step.
+
+    It slows down as the subset's predicted loss nears zero.
+    """
     tuner.move_to(tuner.start)
     tuner.set_gradient(gradient)
     # A tiny step would be lost in the rounding of the weights, and the move is linear in the rate.
@@ -130,14 +137,14 @@ def _saturated_move(tuner: FineTuner, gradient: Tensor, loss: Tensor) -> Tensor:
 
 
 def _parts(vectors: Tensor, batch: Gradients) -> Iterator[tuple[Tensor, Tensor | Factors]]:
-    """Each parameter's share of (K, weights) vectors as (K, rows, cols), with its gradients."""
+    """Yield each parameter's part of (K, weights) vectors as (K, rows, cols), and its gradients."""
     sizes = [block.param.numel() for block in batch.schema]
     for block, part in zip(batch.schema, vectors.split(sizes, 1), strict=True):
         yield part.unflatten(1, block.shape), batch.held(block)
 
 
 def _add_mixtures(sums: Tensor, mix: Tensor, batch: Gradients) -> None:
-    """sums += mix @ gradients."""
+    """Add mix @ gradients to `sums`."""
     with torch.autocast(mix.device.type, enabled=False):
         dense = mix @ batch.dense
         for block, (part, held) in zip(batch.schema, _parts(sums, batch), strict=True):
@@ -151,7 +158,7 @@ def _add_mixtures(sums: Tensor, mix: Tensor, batch: Gradients) -> None:
 
 
 def _slopes(moves: Tensor, batch: Gradients) -> Tensor:
-    """moves @ gradients.T."""
+    """Return moves @ gradients.T."""
     dense, slopes = batch.schema.allocate(len(moves)), moves.new_zeros(len(moves), len(batch.docs))
     for block, (part, held) in zip(batch.schema, _parts(moves, batch), strict=True):
         if isinstance(held, Tensor):

@@ -33,7 +33,7 @@ VECTORS = 20
 
 
 def strides(steps: int, count: int) -> list[float]:
-    """`count` lengths that add up to `steps`."""
+    """Return `count` lengths that add up to `steps`."""
     shape = [_FIRST_STRIDE * _GROWTH ** min(k, 4) for k in range(count)]
     return [1 + (steps - count) * share / sum(shape) for share in shape]
 
@@ -89,16 +89,16 @@ def _long_step(optimizers: Sequence[torch.optim.Optimizer], length: float) -> No
 
 
 def _replay_products(tuner: FineTuner, members: Sequence[int], lengths: list[float]) -> None:
-    """A small product turns its row space with every step, even while its gradient G stays fixed.
+    """Replay Riemannion, whose small products turn with each step even under a fixed gradient.
 
-    So a stride holds G = dyᵀ x, not the factors' gradients, and takes several steps on it.
+    So a stride holds the gradient at the product, G = dyᵀ x, and takes several steps on it.
     """
     optimizers, pairs = tuner.optimizers(), list(peft.lora_pairs(tuner.engine.model))
     for length in lengths:
         signals = _Signals()
         if not math.isfinite(tuner.backward(members, signals)):
             return
-        products = [signals.of(pair, tuner.engine.route.loss.scale) for pair in pairs]
+        products = [signals.of(pair, tuner.engine.loss.scale) for pair in pairs]
         parts = min(round(length), _MOST_PARTS) if all(products) else 1
         for part in range(parts):
             for (a, b, scale), (dy, x) in zip(pairs, products, strict=True) if part else ():
@@ -109,7 +109,7 @@ def _replay_products(tuner: FineTuner, members: Sequence[int], lengths: list[flo
 
 
 class _Signals(Receiver):
-    """Also keeps what each linear layer's gradient was made of."""
+    """A receiver that also keeps each linear layer's x and dy."""
 
     def __init__(self) -> None:
         self._seen: dict[Tensor, list[tuple[Tensor, Tensor]]] = defaultdict(list)
@@ -122,7 +122,7 @@ class _Signals(Receiver):
         self._seen[param].append((left, right))
 
     def of(self, pair: peft.LoraPair, loss_scale: float) -> tuple[Tensor, ...]:
-        """dy and x, or nothing for a pair that no linear tap sees."""
+        """Return a pair's dy and x, or nothing if no linear tap sees it."""
         sides = (
             [dy for dy, _ in self._seen.pop(pair.b, [])],
             [x for _, x in self._seen.pop(pair.a, [])],
@@ -149,7 +149,7 @@ class _Mean:
 
 
 class _Stabilised:
-    """SGD and Adam."""
+    """Long strides of SGD and Adam that stay stable along the sharp directions of the loss."""
 
     def __init__(self, tuner: FineTuner) -> None:
         self._trainee, self._lr = tuner, tuner.recipe.lr
@@ -161,7 +161,7 @@ class _Stabilised:
         self._sharpness = 0.0
 
     def stride(self, length: float, gradient: Tensor, following: float) -> None:
-        """Each correction vanishes for a stride of one step."""
+        """Take a stride of `length` steps. For one step, it is the optimizer's own."""
         rates, decay = gradient.new_tensor(self._lr), 0.0
         if self._adam:
             self._squares.add(gradient.square(), 0.999**length)
@@ -187,7 +187,7 @@ class _Stabilised:
         self._trainee.move_to(self._point)
 
     def _curvature(self, gradient: Tensor) -> Tensor:
-        """R, with RᵀR Nyström's estimate of the Hessian from the last moves and what they did."""
+        """Return R, where RᵀR is Nyström's estimate of the Hessian from the last few moves."""
         if self._last and (distance := (move := self._point - self._last[0]).norm()) > 0:
             self._secants.append((move / distance, (gradient - self._last[1]) / distance))
         self._last = self._point, gradient

@@ -73,7 +73,7 @@ def retrain(
     details: bool = False,
     **options: Unpack[PassOptions],
 ) -> Tensor | Runs:
-    """Each document's loss after a fine-tune on each subset, minus its loss before: (K, N).
+    """Fine-tune on each subset, and return each document's loss after minus before: (K, N).
 
     A run is `steps` full-batch steps on the subset's mean loss, with the model in eval mode.
     The model comes back unchanged.
@@ -131,7 +131,7 @@ def retrain(
 
 
 def _train(tuner: FineTuner, members: list[int], marks: list[int], config: Any) -> Tensor:
-    """The losses at each of `marks`."""
+    """Make one run, and return all documents' losses after each number of steps in `marks`."""
     start, recipe = tuner.start, tuner.recipe
     tuner.move_to(start)
     optimizers = tuner.optimizers()

@@ -16,7 +16,7 @@ FORMAT = Format("gramkernels.runs", 1)
 
 
 def marks(steps: int) -> list[int]:
-    """The powers of two below `steps`, and `steps`."""
+    """Return the powers of two below `steps`, and `steps` itself."""
     return [*(1 << i for i in range(max(steps - 1, 0).bit_length())), steps]
 
 
@@ -40,7 +40,7 @@ class Runs:
         return marks(self.config["steps"])
 
     def at(self, steps: int) -> Tensor:
-        """(K, N)."""
+        """Return the (K, N) loss changes after so many steps."""
         if steps not in self.steps:
             raise ValueError(f"steps: expected one of {self.steps}, got {steps}")
         return self.changes[:, self.steps.index(steps)]
@@ -54,7 +54,7 @@ class Runs:
 
     @classmethod
     def pool(cls, parts: Sequence["Runs"]) -> "Runs":
-        """All the runs together. Different configurations are refused."""
+        """Join runs into one `Runs`. Runs of different configurations are refused."""
         if not parts:
             raise ValueError("expected at least one finished run, got none")
         config: dict[str, Any] = {}
@@ -71,7 +71,7 @@ class Runs:
 
     @classmethod
     def load(cls, store: str | os.PathLike[str]) -> "Runs":
-        """Every finished run in a folder of `retrain`, in the order in which they were made."""
+        """Read every finished run in a `store` of `retrain`, in the order they were made."""
         folder = Folder(store, FORMAT)
         return cls.pool([read_run(folder, name) for name in folder.names("run-")])
 

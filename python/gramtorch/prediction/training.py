@@ -1,4 +1,4 @@
-"""Full-batch fine-tuning on a subset, on a borrowed model whose weights are put back."""
+"""Full-batch fine-tuning on a subset, after which the model's weights are put back."""
 
 import math
 import operator
@@ -48,7 +48,7 @@ def check_rate(name: str, value: float) -> None:
 
 
 class FineTuner:
-    """A model's trainable weights as one vector, and its documents' losses."""
+    """Trains a model on subsets of its documents, and treats its weights as one vector."""
 
     def __init__(self, engine: Engine, recipe: Recipe) -> None:
         self.engine, self.recipe = engine, recipe
@@ -62,7 +62,7 @@ class FineTuner:
         self.engine = self.engine.within(budget)
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
-        """New ones. Muon leaves all but the hidden matrices to Adam."""
+        """Return new optimizers for the recipe. Muon leaves some parameters to Adam."""
         name, lr, model = self.recipe.optimizer, float(self.recipe.lr), self.engine.model
         if name == "sgd":
             return [torch.optim.SGD(self.params, lr, foreach=True)]
@@ -82,7 +82,7 @@ class FineTuner:
         return torch.cat([tensor.detach().reshape(-1).to(like.device, dtype) for tensor in tensors])
 
     def split(self, vector: Tensor) -> list[Tensor]:
-        """Views in the parameters' shapes."""
+        """Split a vector into views with the parameters' shapes."""
         parts = vector.split(self._sizes)
         return [part.view(param.shape) for part, param in zip(parts, self.params, strict=True)]
 
@@ -125,7 +125,7 @@ class FineTuner:
         return losses
 
     def move(self, origin: Tensor, target: Tensor) -> Tensor:
-        """The change of the weights that leads from `origin` to `target`, to first order.
+        """Return the change of the weights that leads from `origin` to `target`, to first order.
 
         Riemannion may factor a product anew at each step, so its pairs are compared as products.
         """
@@ -142,7 +142,7 @@ class FineTuner:
 
 
 def _tangent(a: Tensor, b: Tensor, new_a: Tensor, new_b: Tensor) -> tuple[Tensor, Tensor]:
-    """δa and δb for which δb a + b δa is the tangent part of new_b new_a - b a."""
+    """Return δa and δb for which δb a + b δa is the tangent part of new_b new_a - b a."""
     a, b, new_a, new_b = (to_float64(factor) for factor in (a, b, new_a, new_b))
     turn = new_a @ torch.linalg.pinv(a)
     return torch.linalg.pinv(b, rtol=1e-6) @ new_b @ (new_a - turn @ a), new_b @ turn - b

@@ -41,9 +41,10 @@ def validate(
     others: Callable[[int], Mapping[str, Tensor]] = lambda steps: {},
     **options: Unpack[PassOptions],
 ) -> list[Horizon]:
-    """From `first` steps on. `others` gives more predictions to score at a number of steps.
+    """Score the predictors at each recorded number of steps from `first` on.
 
-    λ₀ is chosen on the first half of the runs, and only the second half is scored.
+    `others` gives more predictions to score at a number of steps. λ₀ is chosen on the first half of
+    the runs, and only the second half is scored.
     """
     optimizer, lr, subsets = runs.config["optimizer"], runs.config["lr"], runs.subsets
     gram = api.gram(model, docs, precond=preconditioner_of(optimizer), **options).cpu()

@@ -15,7 +15,7 @@ _FEWEST_FOR_INTERVAL = 4
 
 
 class LDS(NamedTuple):
-    """A score, or a difference of two, with its bootstrap interval."""
+    """A linear datamodeling score, or a difference of two, with its bootstrap interval."""
 
     score: float
     low: float
@@ -39,7 +39,10 @@ def lds(
     resamples: int = 1000,
     seed: int = 0,
 ) -> LDS:
-    """Spearman's correlation over the documents outside each run's subset.
+    """Return the linear datamodeling score (LDS) of a prediction.
+
+    It is Spearman's correlation between predicted and observed loss changes, over the documents
+    outside each run's subset.
 
     Args:
         predicted: (K, N) loss changes, on any scale. Negate ridge scores first.
@@ -106,7 +109,7 @@ def _within(predicted: Tensor, observed: Tensor, mask: Tensor, draws: Tensor) ->
 
 
 def _trak(predicted: Tensor, observed: Tensor, mask: Tensor, draws: Tensor) -> Tensor:
-    """A resample is how often it drew each run, so one sort of a document serves them all."""
+    """Score by TRAK's protocol. A resample is a count per run, so one sort serves them all."""
     drawn = observed.new_zeros(draws.T.shape).scatter_add_(
         0, draws.T, observed.new_ones(draws.T.shape)
     )
@@ -122,7 +125,7 @@ def _trak(predicted: Tensor, observed: Tensor, mask: Tensor, draws: Tensor) -> T
 
 
 def _spearman(predicted: Tensor, observed: Tensor, weights: Tensor) -> Tensor:
-    """(rows, samples), of (rows, n) values that each count `weights` (rows, n, samples) times.
+    """Correlate (rows, n) values, each counted `weights` (rows, n, samples) times.
 
     A constant prediction scores 0, and a constant truth NaN.
     """
@@ -134,7 +137,7 @@ def _spearman(predicted: Tensor, observed: Tensor, weights: Tensor) -> Tensor:
 
 
 def _centred_ranks(values: Tensor, weights: Tensor) -> Tensor:
-    """Twice the rank less its mean. Ties share their mean rank."""
+    """Return twice each rank, less the mean of those. Ties share their mean rank."""
     values = values.contiguous()
     ordered, order = values.sort()
     below = functional.pad(_take(weights, order).cumsum_(1), (0, 0, 1, 0))

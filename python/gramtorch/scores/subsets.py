@@ -9,7 +9,7 @@ from gramkernels import Subsets, subset_lists
 
 
 def outside(subsets: Subsets, count: int) -> Tensor:
-    """(K, count): where a document is not in the subset."""
+    """Return a (K, count) mask of the documents that are not in each subset."""
     lists = subset_lists(subsets, count)
     mask = torch.ones(len(lists), count, dtype=torch.bool, device="cpu")
     for row, members in zip(mask, lists, strict=True):
@@ -18,7 +18,7 @@ def outside(subsets: Subsets, count: int) -> Tensor:
 
 
 def sample(count: int, runs: int, size: int, seed: int = 0) -> list[list[int]]:
-    """Different random subsets. More `runs` with one seed begin with the same ones."""
+    """Draw different random subsets. With one seed, more `runs` begin with the same ones."""
     if math.comb(count, min(size, count - size, 64)) < runs:
         raise ValueError(f"expected enough documents for {runs} subsets of {size}, got {count}")
     generator, found = torch.Generator().manual_seed(seed), dict[tuple[int, ...], None]()

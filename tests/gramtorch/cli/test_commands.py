@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 import gramtorch
-from gramtorch.cli import app, models
+from gramtorch.cli import app
 from gramtorch.files.gramfile import GramFile
+from gramtorch.models import loading
 from tests.support.layers import error
 from tests.support.models import base_model, loop_gram, with_lora
 
@@ -44,8 +45,8 @@ def test_a_base_model_gets_a_seeded_adapter(tokenizer):
     for name, seed in ("a", 0), ("b", 0), ("c", 1):
         run("gram", "base", "docs.jsonl", "--out", name, "--seed", seed, "--rank", 4)
     a, b, c = (load_file(name)["gram"] for name in "abc")
-    model = models.load(models.Choice("base", rank=4))[0].eval()
-    assert error(a, loop_gram(model, [tokenizer(text) for text in TEXTS])) < 1e-4
+    model = loading.load(loading.Choice("base", rank=4))[0].eval()
+    assert error(a, loop_gram(model, gramtorch.encode(tokenizer, TEXTS))) < 1e-4
     assert torch.equal(a, b)
     assert not torch.equal(a, c)
     assert GramFile.load("c").facts["fresh_adapter"] == {"rank": 4, "alpha": 4, "seed": 1}
@@ -56,7 +57,7 @@ def test_an_adapter_loads_with_its_base(tokenizer):
     model.save_pretrained("adapter")
     Path("query.txt").write_text(TEXTS[2])
     run("gram", "adapter", "docs.jsonl", "--queries", "query.txt", "--out", "g")
-    expected = loop_gram(model, [tokenizer(text) for text in TEXTS])[:, 2:]
+    expected = loop_gram(model, [*gramtorch.encode(tokenizer, TEXTS), tokenizer(TEXTS[2])])[:3, 3:]
     assert error(load_file("g")["gram"], expected) < 1e-4
     assert "got one with queries" in run("ridge", "g", "--subset", 0, code=1)
 
@@ -185,7 +186,7 @@ def test_predict_gives_nats(tokenizer):
     )
     assert "Method: replay" in output
     found = torch.tensor([own["change"] for own in json.loads(Path("p.json").read_text())])
-    model = models.load(models.Choice("base"))[0]
+    model = loading.load(loading.Choice("base"))[0]
     truth = gramtorch.retrain(model, docs, [[0, 1]], optimizer="adam", lr=1e-3, steps=16)
     assert error(found, truth[0]) < 0.1
 
@@ -224,9 +225,9 @@ def test_info():
 
 def test_precision_gives_float32s_answer_from_16_bit_weights(tokenizer):
     run("gram", "base", "docs.jsonl", "--out", "g", "--dtype", "bfloat16", "--precision", "float32")
-    model = models.load(models.Choice("base", dtype="bfloat16"))[0].eval().float()
+    model = loading.load(loading.Choice("base", dtype="bfloat16"))[0].eval().float()
     gram, facts = GramFile.load(Path("g"))
-    assert error(gram, loop_gram(model, [tokenizer(text) for text in TEXTS])) < 1e-4
+    assert error(gram, loop_gram(model, gramtorch.encode(tokenizer, TEXTS))) < 1e-4
     assert facts["precision"] == "float32"
 
 

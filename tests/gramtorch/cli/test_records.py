@@ -19,6 +19,8 @@ FILES = {
     "one.csv": "text\n" + "\n".join(CELLS),
     "comma.csv": "\ufeffTEXT,n\r\n" + "".join(f"{cell},1\r\n,\r\n" for cell in CELLS),
     "semicolon.csv": "\nn;text\n" + "".join(f"1;{cell}\n" for cell in CELLS),
+    "titled.csv": "My texts, 2026;\n\nn;text\n" + "".join(f"1;{cell}\n" for cell in CELLS),
+    "stated.csv": "sep=|\nn|text\n" + "".join(f"1|{cell}\n" for cell in CELLS),
     "spaced.csv": "n, text\n" + "".join(f"1, {cell}\n" for cell in CELLS),
     "tab.tsv": "n\ttext\n" + "".join(f"1\t{cell}\n" for cell in CELLS),
 }
@@ -50,7 +52,7 @@ def test_parquet_with_ids_and_mixed_forms(tmp_path):
         ("a.jsonl", b"\n", "expected at least one document"),
         ("a.csv", b"text\nyes, and no", "line 2: expected 1 cells, like the header, got 2"),
         ("a.csv", b'text\n"open\nmore', "unexpected end of data"),
-        ("a.csv", b"My notes\ntext\na", "line 1: expected a header with 'text'"),
+        ("a.csv", b"My notes\nbody\na", "line 1: expected a header with 'text'"),
         ("a.txt", "é".encode("cp1252"), "expected UTF-8"),
         ("a.txt", "ab".encode("utf-16-le"), "expected UTF-8"),
         ("a.parquet", b"nothing", "expected Parquet"),

@@ -62,12 +62,15 @@ def test_a_non_finite_gradient_is_named():
     ("arguments", "message"),
     [
         ({"docs": []}, "docs: expected at least one document"),
-        ({"docs": DOCS[0]}, "docs: expected a sequence with one mapping a document, got dict"),
+        ({"docs": DOCS[0]}, "docs: expected a sequence with one mapping per document, got dict"),
         ({"reduction": "max"}, "reduction: expected 'mean' or 'sum', got 'max'"),
         ({"precond": "shampoo"}, "precond: expected one of ['identity', 'adam'"),
         ({"by": "head"}, "by: expected 'module', 'layer' or None, got 'head'"),
         ({"model": base_model().requires_grad_(False)}, "expected trainable parameters, got none"),
-        ({"model": base_model().model}, "expected a causal language model, got a LlamaModel"),
+        (
+            {"model": base_model().model},
+            "expected a loss from the model, got none from this LlamaModel",
+        ),
     ],
 )
 def test_bad_arguments(arguments, message):

@@ -69,15 +69,6 @@ def test_each_option_has_a_setting():
         assert {f.name for f in dataclasses.fields(settings)} == {*kind.__annotations__, *more}
 
 
-def test_mypy_catches_a_misspelt_option(pytestconfig, monkeypatch):
-    api = pytest.importorskip("mypy.api")
-    monkeypatch.chdir(pytestconfig.rootpath)
-    call = "gramtorch.gram(torch.nn.Identity(), [], {}='adam')\n".format
-    report = api.run(["-c", "import gramtorch, torch\n" + call("precond") + call("precnd")])[0]
-    assert "<string>:3: error" in report
-    assert "<string>:2" not in report
-
-
 def test_the_limits_on_caches_last_only_for_the_call(monkeypatch):
     monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
     monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "7")

@@ -18,7 +18,7 @@ DOCS = Side(1000, 512_000, 168 * GB)  # an 8B model at rank 16
         ({}, (200, 0, 0), "memory", 1),
         ({"estimates": 1}, (200, 0, 0), "memory", 1),
         ({"ranks": 8}, (30, 0, 0), "device", 1),
-        ({"sharded": 0.5, "whole": False, "estimates": 1}, (90, 0, 0), "device", 2),
+        ({"shrinkage": 0.5, "estimates": 1}, (90, 0, 0), "device", 2),
         ({}, (30, 200, 999), "host", 1),
         ({}, (90, 0, 999), "recompute", 1.5),
         ({}, (2, 0, 999), "disk", 1),

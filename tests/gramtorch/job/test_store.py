@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch.nn.functional import cross_entropy
 
 import gramtorch
@@ -13,7 +14,7 @@ from gramtorch.files.folder import Folder
 from gramtorch.files.tensorfile import Format
 from gramtorch.job.store import FORMAT
 from tests.support.layers import error
-from tests.support.models import base_model, documents, lora_model, with_lora
+from tests.support.models import base_model, documents, loop_gram, lora_model, with_lora
 
 DOCS, QUERIES = documents([9, 30, 2, 17, 24, 17, 5, 11, 8, 13]), documents([7, 12], 5)
 SAMPLE = Path(__file__).parents[2] / "samples" / "store-v1"
@@ -240,3 +241,16 @@ def test_many_appends_leave_few_files(tmp_path, monkeypatch, band):
         gram = gramtorch.gram(model, docs, loss_fn=lambda m, b: m(b["x"]), store=tmp_path)
         assert error(gram, x[:count] @ x[:count].T) < 1e-6
     assert len(contents(tmp_path)) <= 21 * (3 if band > 21 else 4)
+
+
+@pytest.mark.cpu_default
+def test_a_torchao_base_takes_a_store(tmp_path):
+    config = transformers.TorchAoConfig(
+        pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig()
+    )
+    base_model().save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "base", quantization_config=config, device_map="cpu"
+    )
+    model, docs = with_lora(base), documents((9, 13, 17))
+    assert error(gramtorch.gram(model, docs, store=tmp_path / "job"), loop_gram(model, docs)) < 1e-4

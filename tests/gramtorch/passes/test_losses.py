@@ -161,7 +161,7 @@ def test_a_loss_that_uses_a_weight_itself(width, routes):
 
 
 def test_one_loss_for_the_whole_batch_is_refused():
-    with pytest.raises(ValueError, match=r"one loss a document, \(3,\), got shape \(\)"):
+    with pytest.raises(ValueError, match=r"one loss per document, \(3,\), got shape \(\)"):
         gramtorch.gram(
             nn.Linear(2, 2), [{"x": [1.0, 2.0]}] * 3, loss_fn=lambda *a: square(*a).mean()
         )

@@ -140,7 +140,7 @@ def test_riemannion(make):
 def test_riemannion_ignores_the_factoring_and_leaves_the_rest_to_adam():
     model = lora_model()
     tangent = inner_products(projected_gradients(model))
-    for a, b, _ in structure.lora_pairs(model):
+    for a, b, _ in gramtorch.lora_pairs(model):
         change = torch.randn(4, 4) + 3 * torch.eye(4)
         a.data, b.data = torch.linalg.solve(change, a.data), b.data @ change
     model.base_model.model.model.norm.weight.requires_grad_()

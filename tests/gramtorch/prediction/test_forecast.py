@@ -6,6 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 import gramtorch
 from gramtorch import predict, predictors, retrain
+from gramtorch.passes.options import Settings
 from gramtorch.prediction import replay, training
 from tests.support.backends import GPU
 from tests.support.layers import error
@@ -106,10 +107,9 @@ def test_strides_start_short_and_take_their_gradients_a_little_way_in():
     """Under the loss -w, SGD at rate 1 moves w by one for each step."""
     model, points = torch.nn.Linear(1, 1, bias=False), []
     torch.nn.init.zeros_(model.weight)
-    options = {"reduction": "mean", "memory": None, "truncate": False}
-    options["loss_fn"] = lambda model, batch: -model(batch["x"])
+    settings = Settings(loss_fn=lambda model, batch: -model(batch["x"]))
     recipe = training.Recipe("sgd", 1.0, 100)
-    with training.open_fine_tuner(model, [{"x": [1.0]}], recipe, **options) as tuner:
+    with training.open_fine_tuner(model, [{"x": [1.0]}], recipe, settings) as tuner:
         for _ in replay.replay(tuner, [0], -torch.ones(1), 6):
             points.append(model.weight.item())
         assert model.weight.item() == pytest.approx(100)

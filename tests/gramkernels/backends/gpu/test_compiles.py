@@ -14,6 +14,7 @@ tiles = launch.tiles
 SHARED = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("target", SHARED)
 def test_compiles(target, pytestconfig):
     output = subprocess.check_output(

@@ -1,0 +1,167 @@
+"""Loads a command's model, turns its records into documents, and says what will be scored."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from rich.console import Console
+from rich.text import Text
+
+from gramtorch.cli import terminal
+from gramtorch.cli.records import Record
+from gramtorch.data import documents, rows
+from gramtorch.data.documents import DocumentError
+from gramtorch.data.fields import IGNORED, Rules
+from gramtorch.data.texts import Encoder
+from gramtorch.data.tokenising import Limit
+from gramtorch.files.folder import MismatchError
+from gramtorch.models import loading, structure
+from gramtorch.models.interface import interface_of
+from gramtorch.models.loading import Choice
+
+_LOSSES = {
+    "causal": "the next-token loss",
+    "tokens": "the loss on labelled tokens",
+    "seq2seq": "the loss on the target",
+    "sequence": "the classifier's loss",
+}
+_PARTS = {
+    "assistant": ("the assistant's turns of ", "the completions of "),
+    "last": ("the last reply of ", "the completions of "),
+    "all": ("every token of ", "every token of "),
+}
+_NOUNS = {"tokens": "tokenised rows", "tokenised pair": "pairs", "completion": "prompts"}
+
+
+class Encoding(NamedTuple):
+    """How records become documents."""
+
+    loss_on: str = "assistant"
+    eos: bool = True
+    truncate: bool = False
+    query_loss_on: str | None = None
+
+
+class Encoded(Sequence[dict[str, Any]]):
+    """Records that are tokenised when they are read, so that their tokens are never all held."""
+
+    def __init__(self, encoder: Encoder, records: Sequence[Record]) -> None:
+        self._encoder, self._records = encoder, records
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._encoder(self._records[index].fields)
+
+
+class Inputs(NamedTuple):
+    model: Any
+    docs: Encoded
+    queries: Encoded | None
+    facts: dict[str, Any]  # what a Gram file records about them
+
+
+@contextmanager
+def open_inputs(
+    choice: Choice,
+    sources: Mapping[str, Sequence[Record]],
+    encoding: Encoding,
+    *,
+    show: int | None = None,
+    quiet: bool = False,
+) -> Iterator[Inputs]:
+    """Yield the inputs. A bad document's error then gets its file and line.
+
+    Args:
+        sources: "docs", and maybe "queries".
+        show: the index of a document whose tokens are printed.
+    """
+    if show is not None and show >= len(sources["docs"]):
+        raise ValueError(
+            f"--show: expected a document from 0 to {len(sources['docs']) - 1}, got {show}"
+        )
+    model, facts = loading.load(choice)
+    fields = [record.fields for own in sources.values() for record in own]
+    texts = show is not None or any("token" not in str(rows.form_of(row)) for row in fields)
+    images = any("images" in row and "input_ids" not in row for row in fields)
+    processor = loading.load_processor(facts, images=images) if texts else None
+    limit = Limit(structure.limits(model).context, encoding.truncate)
+    docs = Encoded(
+        Encoder(processor, encoding.loss_on, encoding.eos, model, limit), sources["docs"]
+    )
+    for_queries = Encoder(
+        processor, encoding.query_loss_on or encoding.loss_on, False, model, limit
+    )
+    queries = Encoded(for_queries, sources["queries"]) if "queries" in sources else None
+    if not quiet:
+        if "fresh_adapter" in facts:
+            terminal.say(
+                f"{choice.name} has no adapter, so it gets a fresh one of rank {choice.rank}. "
+                "For the gradients of its own weights, pass --full."
+            )
+        ending = " Queries are scored as written." if queries else ""
+        terminal.say(f"Scoring {_describe(model, sources['docs'], encoding)}.{ending}")
+    try:
+        if show is not None:
+            _show(model, processor, docs, show, encoding.truncate)
+        yield Inputs(model, docs, queries, facts | encoding._asdict())
+    except DocumentError as error:
+        raise ValueError(f"{sources[error.source][error.index].place}: {error}") from None
+    except MismatchError as error:
+        if not (encoding.eos and "documents" in str(error)):
+            raise
+        raise ValueError(
+            f"{error} If version 0.2.0 made it, its texts had no end token: "
+            "pass --no-eos to go on with it."
+        ) from None
+
+
+def _describe(model: Any, records: Sequence[Record], encoding: Encoding) -> str:
+    head, parts = interface_of(model).head, []
+    forms = Counter(str(rows.form_of(record.fields)) for record in records)
+    for form, count in forms.items():
+        loss, what = (
+            _LOSSES.get(head, "the model's own loss"),
+            f"{count} {_NOUNS.get(form, form + 's')}",
+        )
+        if "pair" in form:
+            loss = "DPO's loss" if head == "causal" else "the reward model's loss"
+        elif head == "causal" and form != "tokens":
+            what = _PARTS["all" if form == "text" else encoding.loss_on][form != "chat"] + what
+            if form in ("text", "completion"):
+                what += ", with the end token" if encoding.eos else ", with no end token added"
+        parts.append(f"{loss} on {what}")
+    return "; ".join(parts)
+
+
+def _show(model: Any, processor: Any, docs: Encoded, index: int, truncate: bool) -> None:
+    """Print a document as the job will read it, with brackets around its scored tokens."""
+    interface, tokenizer = interface_of(model), getattr(processor, "tokenizer", processor)
+    try:
+        rules = Rules(structure.limits(model), interface, truncate)
+        fields = documents.read("docs", [docs[index]], rules)[0].fields
+    except ValueError as error:
+        raise DocumentError("docs", index, getattr(error, "problem", str(error))) from None
+    ids, labels = (
+        fields[k].flatten().tolist() if k in fields else [] for k in ("input_ids", "labels")
+    )
+    scored = [interface.head in ("causal", "tokens") and own != IGNORED for own in labels]
+    if interface.head == "seq2seq":
+        targets = [label for label in labels if label != IGNORED]
+        ids, scored = ids + targets, [False] * len(ids) + [True] * len(targets)
+    elif interface.head == "causal":
+        scored[0] = False
+    line, marks = Text(), itertools.chain(scored, itertools.repeat(False))
+    for mark, run in itertools.groupby(zip(ids, marks, strict=False), lambda pair: pair[1]):
+        words = "·".join(terminal.spelt(tokenizer.decode([token])) for token, _ in run)
+        line.append(f"⟦{words}⟧" if mark else words, "bold green" if mark else None)
+    ending = (
+        f"Its label is {labels}."
+        if interface.head == "sequence"
+        else f"{sum(scored)} are scored, in ⟦ ⟧."
+    )
+    terminal.say(f"Document {index} has {len(ids)} tokens. {ending}")
+    Console().print(line, soft_wrap=True)

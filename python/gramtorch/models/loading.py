@@ -1,0 +1,137 @@
+"""Loads a checkpoint as the class that was trained, from safetensors and with no hub's code."""
+
+import os
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers.utils import cached_file
+
+from gramtorch.models import peft
+
+
+class Choice(NamedTuple):
+    """Which model to load, and how."""
+
+    name: str
+    rank: int = 16  # of a fresh adapter
+    seed: int = 0
+    dtype: str = "float32"
+    device: str | None = None
+    device_map: str | None = None
+    quantize: str | None = None
+    full: bool = False  # whether a model with no adapter trains all its weights
+
+
+def load(choice: Choice) -> tuple[Any, dict[str, Any]]:
+    """Return the model with its trainable parameters set, and the facts to record about it."""
+    transformers.utils.logging.disable_progress_bar()
+    name, facts = choice.name, dict[str, Any](model=choice.name, dtype=choice.dtype)
+    facts |= {"quantize": choice.quantize} if choice.quantize else {}
+    if not _file(name, peft.CONFIG_FILE):
+        model = _base(choice, name, None)
+        if choice.full:
+            if getattr(model, "is_quantized", False):
+                raise ValueError("--full: expected weights that can train, got quantised ones")
+            return model, facts
+        facts["fresh_adapter"] = {"rank": choice.rank, "alpha": choice.rank, "seed": choice.seed}
+        return peft.with_fresh_adapter(model, choice.rank, choice.seed), facts
+    if choice.full:
+        raise ValueError(f"--full: expected a model with no adapter, got the adapter {name}")
+    if not (weights := _file(name, peft.WEIGHTS_FILE)):
+        raise ValueError(f"{name}: expected {peft.WEIGHTS_FILE}. Pickled weights are not read.")
+    adapter = peft.SavedAdapter(name, weights)
+    facts |= {"base_model": adapter.base} | (
+        {"revision": adapter.revision} if adapter.revision else {}
+    )
+    return adapter.attach(_base(choice, adapter.base, adapter)), facts
+
+
+def load_processor(facts: dict[str, Any], *, images: bool) -> Any:
+    """Return the tokenizer of a model that `load` has described, or its processor for `images`."""
+    files = (
+        ["preprocessor_config.json", "processor_config.json"]
+        if images
+        else ["tokenizer_config.json"]
+    )
+    name, options = facts["model"], {}
+    if "base_model" in facts and not any(_file(name, file) for file in files):
+        name, options = facts["base_model"], {"revision": facts.get("revision")}
+    kind = transformers.AutoProcessor if images else transformers.AutoTokenizer
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+    except ImportError as error:
+        raise ValueError(f"{name}: its processor needs another package: {error}") from None
+
+
+def _base(choice: Choice, name: str, adapter: peft.SavedAdapter | None) -> Any:
+    options = {"trust_remote_code": False, "revision": adapter and adapter.revision}
+    config = transformers.AutoConfig.from_pretrained(name, **options)
+    if adapter and (classes := adapter.classes) and classes != config.num_labels:
+        config.num_labels, options["ignore_mismatched_sizes"] = classes, True
+    kind = _class_of(config, adapter)
+    try:
+        model, report = kind.from_pretrained(
+            name,
+            config=config,
+            dtype=getattr(torch, choice.dtype),
+            device_map=_placement(choice),
+            use_safetensors=True,
+            output_loading_info=True,
+            **options | _quantisation(choice),
+        )
+    except ImportError as error:
+        raise ValueError(f"{name}: loading it needs another package: {error}") from None
+    lacking = {*report["missing_keys"], *(own[0] for own in report["mismatched_keys"])}
+    if lacking := {key for key in lacking if not (adapter and adapter.supplies(key))}:
+        raise ValueError(f"{name}: expected a whole {type(model).__name__}, got no {min(lacking)}")
+    return model
+
+
+def _class_of(config: Any, adapter: peft.SavedAdapter | None) -> Any:
+    """Return the class that the adapter names or implies, or else the one that was saved."""
+    saved = next(iter(config.architectures or ()), "")
+    if saved.endswith("Model") and not saved.endswith("LMHeadModel"):
+        saved = ""  # It has no head.
+    name = adapter.class_name(saved) if adapter else saved
+    kind = getattr(transformers, name, None) if name else None
+    is_model = isinstance(kind, type) and hasattr(kind, "from_pretrained")
+    return kind if is_model else transformers.AutoModelForCausalLM
+
+
+def _quantisation(choice: Choice) -> dict[str, Any]:
+    if choice.quantize is None:
+        return {}
+    kind, _, double = choice.quantize.partition("-")
+    settings: dict[str, Any] = {"load_in_8bit": True}
+    if kind != "int8":
+        settings = {"load_in_4bit": True, "bnb_4bit_quant_type": kind}
+        settings |= {
+            "bnb_4bit_use_double_quant": bool(double),
+            "bnb_4bit_compute_dtype": choice.dtype,
+        }
+    return {"quantization_config": transformers.BitsAndBytesConfig(**settings)}
+
+
+def _placement(choice: Choice) -> Any:
+    if choice.device_map:
+        if choice.device:
+            raise ValueError("--device-map: expected no --device beside it, got both")
+        return choice.device_map
+    name = choice.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cuda":  # Under torchrun, each process of a machine has its own.
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    try:
+        return {"": torch.empty(0, device=name).device}
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(
+            f"--device: expected one that torch can use, got {name!r}: {error}"
+        ) from None
+
+
+def _file(name: str, file: str) -> str | None:
+    quiet = {
+        "_raise_exceptions_for_missing_entries": False,
+        "_raise_exceptions_for_connection_errors": False,
+    }
+    return cached_file(name, file, **quiet)
