@@ -67,7 +67,8 @@ def causal_attention(
 
     Args:
         q: (tokens, heads, d).
-        k, v: (tokens, key heads, d). Each serves heads / key heads consecutive query heads.
+        k: (tokens, key heads, d). Each serves heads / key heads consecutive query heads.
+        v: like k.
         scale: positive.
         window: a token sees at most this many tokens, itself included.
         cap: a score s becomes cap · tanh(s / cap).

@@ -17,7 +17,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
     Args:
         x: (tokens, heads, d), with an even d.
-        cos, sin: (tokens, d). The fused kernel serves only tables that need no gradient.
+        cos: (tokens, d). The fused kernel serves only tables that need no gradient.
+        sin: like cos.
     """
     kernels, (tokens, _, size) = layer_kernels_for(x), x.shape
     fits = size % 2 == 0 and all(

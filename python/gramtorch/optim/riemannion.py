@@ -30,7 +30,8 @@ class Riemannion(torch.optim.Optimizer):
         momentum: β.
         weight_decay: shrinks the product's singular values, and the other parameters.
         adjust_lr: scale each pair's rate by 0.2 · √(m n / r), for an m by n layer.
-        adamw_betas, adamw_eps: AdamW's settings.
+        adamw_betas: the betas of AdamW, which takes the parameters outside pairs.
+        adamw_eps: AdamW's epsilon.
     """
 
     def __init__(

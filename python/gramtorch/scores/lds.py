@@ -52,8 +52,10 @@ def lds(
             sides, correlates across documents within each later run, and averages.
             "trak" correlates across runs for each document, and averages.
         baseline: another prediction. The result is then the gain over it, on paired resamples.
-        confidence, resamples, seed: of the bootstrap over the scored runs. With fewer than four
+        confidence: the level of the bootstrap interval over the scored runs. With fewer than four
             of those, the interval is the whole range.
+        resamples: the number of bootstrap samples.
+        seed: the seed that draws them.
     """
     if protocol not in _PROTOCOLS:
         raise ValueError(f"protocol: expected 'within' or 'trak', got {protocol!r}")
