@@ -5,8 +5,10 @@ from glob import glob
 
 from setuptools import Extension, setup
 
-# On Linux the extension shares torch's OpenMP pool. Apple's compiler ships no OpenMP runtime.
-LINUX = sys.platform == "linux"
+# The extension shares torch's OpenMP pool. Apple's compiler has no runtime to link, so there the
+# symbols are found in the one that torch has loaded.
+APPLE = sys.platform == "darwin"
+OPENMP = ["-Xpreprocessor", "-fopenmp"] if APPLE else ["-fopenmp"]
 
 setup(
     ext_modules=[
@@ -26,9 +28,9 @@ setup(
                 "-fno-wrapv",
                 "-fvisibility=hidden",
                 "-w",  # GCC 12 reports its own AVX-512 intrinsics as uninitialised
-                "-fopenmp" if LINUX else "-fopenmp-simd",
+                *OPENMP,
             ],
-            extra_link_args=["-fopenmp"] if LINUX else [],
+            extra_link_args=["-undefined", "dynamic_lookup"] if APPLE else OPENMP,
         )
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

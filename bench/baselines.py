@@ -1,7 +1,10 @@
 """The same results in plain torch, each written the way it runs fastest."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from bench.inputs import Layer
@@ -34,20 +37,25 @@ def lora_features_einsum(
     return torch.cat([g_a.flatten(1), g_b.mT.flatten(1)], 1)
 
 
-def lora_loop(layer: Layer) -> Tensor:
+def onednn(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T on oneDNN, which is faster than torch's default on some processors."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), None, "none", [], "")
+
+
+def lora_loop(layer: Layer, linear: Callable[..., Tensor] = functional.linear) -> Tensor:
     """No padding: one mm a document and factor, straight into the features, then one matmul."""
     x, dy, a, b, _, (p_a, p_b) = layer
     lengths, rank = layer.lengths, len(a)
     features = x.new_empty(len(lengths), a.numel() + b.numel())
     for thin, wide, out in [
-        (dy @ b.to(x.dtype), x, features[:, : a.numel()]),
-        (x @ a.to(x.dtype).T, dy, features[:, a.numel() :]),
+        (linear(dy, b.to(x.dtype).T), x, features[:, : a.numel()]),
+        (linear(x, a.to(x.dtype)), dy, features[:, a.numel() :]),
     ]:
         rows = out.unflatten(1, (rank, -1))
         for u, v, row in zip(thin.split(lengths), wide.split(lengths), rows, strict=True):
             torch.mm(u.T, v, out=row)
     features *= torch.cat([p_a.flatten(), p_b.T.flatten()]).sqrt().to(x.dtype)
-    return features @ features.T
+    return linear(features, features)
 
 
 def linear_features_einsum(x: Tensor, dy: Tensor) -> Tensor:

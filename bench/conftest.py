@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from bench.measure import Ceilings, extra_bytes, relative_error, seconds
+from bench.measure import Ceilings, extra_bytes, relative_error, save, seconds
 
 OURS = "gramkernels"
 # suite: case: way: (seconds, extra bytes)
@@ -16,6 +16,7 @@ _floors = {}
 
 def pytest_addoption(parser):
     parser.addoption("--seed", type=int, default=0, help="draws the grids of shapes")
+    parser.addoption("--save", action="store_true", help="write the times to bench/results")
     parser.addoption("--threads", type=int, help="torch's thread count")
 
 
@@ -63,6 +64,11 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line("| " + " | ".join(cells) + " |")
 
     for suite, cases in _results.items():
+        if terminalreporter.config.getoption("save"):
+            times = {
+                c: {w: float(f"{own[0]:.4g}") for w, own in o.items()} for c, o in cases.items()
+            }
+            save("ops", suite, times)
         others = [way for way in next(iter(cases.values())) if way != OURS]
         header = [suite, "ms", *(f"× {way}" for way in others), "× best", "floor ms", "MiB"]
         terminalreporter.write_line("")

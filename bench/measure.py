@@ -1,17 +1,28 @@
 """Clocks, memory gauges and the machine's ceilings."""
 
 import ctypes
+import json
 import re
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bench.inputs import Layer
+
+RESULTS = Path(__file__).with_name("results")
+
+
+def save(file: str, name: str, result: Any) -> None:
+    """Put a result into bench/results/<file>.json, under `name`. The plots are drawn from there."""
+    path = RESULTS / f"{file}.json"
+    known = json.loads(path.read_text()) if path.exists() else {}
+    RESULTS.mkdir(exist_ok=True)
+    path.write_text(json.dumps(known | {name: result}, indent=1) + "\n")
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

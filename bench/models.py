@@ -39,20 +39,20 @@ SHAPES = {
     "Gemma 3 1B": ("gemma3_text", (262144, 1152, 6912, 26, 256, 4, 1), {"sliding_window": 512}),
     "Llama 3 8B": ("llama", (128256, 4096, 14336, 32, 128, 32, 8), {"rope_theta": 5e5}),
     "Qwen 3 4B": ("qwen3", (151936, 2560, 9728, 36, 128, 32, 8), {}),
+    "Gemma 3 270M": ("gemma3_text", (262144, 640, 2048, 18, 256, 4, 1), {"sliding_window": 512}),
+    "Qwen 2.5 0.5B": ("qwen2", (151936, 896, 4864, 24, 64, 14, 2), {"tie_word_embeddings": True}),
     "toy": ("gemma3_text", (64, 16, 32, 1, 8, 2, 1), {"sliding_window": 4}),
 }
 
 
-def random_model(name: str, device: str) -> nn.Module:
-    """Random bfloat16 weights in one of `SHAPES`, with an adapter."""
+def random_model(name: str, device: str, dtype: torch.dtype = torch.bfloat16) -> nn.Module:
+    """Random weights in one of `SHAPES`, with an adapter."""
     kind, sizes, rest = SHAPES[name]
     settings = dict(zip(_SIZES + _HEADS, sizes, strict=True)) | rest
     config = transformers.AutoConfig.for_model(kind, max_position_embeddings=32768, **settings)
     torch.manual_seed(0)
     with torch.device(device):
-        return with_adapter(
-            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        )
+        return with_adapter(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype))
 
 
 def random_documents(model: nn.Module, count: int, tokens: tuple[int, int]) -> Docs:
@@ -61,6 +61,20 @@ def random_documents(model: nn.Module, count: int, tokens: tuple[int, int]) -> D
         {"input_ids": torch.randint(model.config.vocab_size, (n,), generator=generator).tolist()}
         for n in Shape(count, 0, 0, tokens).lengths()
     ]
+
+
+def random_chats(model: nn.Module, count: int, shared: int) -> Docs:
+    """Chats with a system prompt of `shared` tokens, a question, and a reply that has the loss."""
+    generator, docs = torch.Generator().manual_seed(0), []
+
+    def draw(length: int) -> list[int]:
+        return torch.randint(model.config.vocab_size, (length,), generator=generator).tolist()
+
+    system = draw(shared)
+    for lengths in torch.randint(12, 48, (count, 2), generator=generator).tolist():
+        prompt, reply = system + draw(lengths[0]), draw(lengths[1])
+        docs.append({"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply})
+    return docs
 
 
 def trainable(model: nn.Module) -> list[Tensor]:
@@ -78,11 +92,12 @@ def sorted_batches(docs: Docs, tokens: int) -> Iterator[list[int]]:
 
 def collate(docs: Docs) -> dict[str, Tensor]:
     ids = [torch.tensor(doc["input_ids"]) for doc in docs]
-    labels = pad_sequence(ids, batch_first=True, padding_value=-100)
+    labels = [torch.tensor(doc.get("labels", doc["input_ids"])) for doc in docs]
+    padded = pad_sequence(ids, batch_first=True, padding_value=-100)
     return {
-        "input_ids": labels.clamp(min=0),
-        "attention_mask": (labels >= 0).long(),
-        "labels": labels,
+        "input_ids": padded.clamp(min=0),
+        "attention_mask": (padded >= 0).long(),
+        "labels": pad_sequence(labels, batch_first=True, padding_value=-100),
     }
 
 

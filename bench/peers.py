@@ -2,7 +2,7 @@
 
 import importlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,16 +20,33 @@ def _lora_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name: m for name, m in modules if isinstance(m, nn.Linear) and m.weight.requires_grad}
 
 
-def _by_batch(model: nn.Module, docs: Docs, gradients: Callable[[], list[Tensor]]) -> Tensor:
-    """`gradients` gives the per-document gradients that the last backward pass left."""
-    features = torch.empty(len(docs), sum(param.numel() for param in trainable(model)))
-    for batch in sorted_batches(docs, BATCH_TOKENS):
-        losses(model, collate([docs[i] for i in batch])).sum().backward()
-        features[batch] = torch.cat([g.flatten(1) for g in gradients()], 1)
-    return features @ features.T
+def _by_batch(
+    model: nn.Module, docs: Docs, gradients: Callable[[], list[Tensor]], queries: Docs | None = None
+) -> Tensor:
+    """`gradients` gives the per-document gradients that the last backward pass left.
+
+    With `queries`, only theirs are held.
+    """
+
+    def batches(own: Docs) -> Iterator[tuple[list[int], Tensor]]:
+        for batch in sorted_batches(own, BATCH_TOKENS):
+            losses(model, collate([own[i] for i in batch])).sum().backward()
+            yield batch, torch.cat([g.flatten(1) for g in gradients()], 1)
+
+    features = torch.empty(len(queries or docs), sum(param.numel() for param in trainable(model)))
+    for batch, rows in batches(queries or docs):
+        features[batch] = rows
+        del rows
+    if queries is None:
+        return features @ features.T
+    scores = torch.empty(len(docs), len(queries))
+    for batch, rows in batches(docs):
+        scores[batch] = rows @ features.T
+        del rows
+    return scores
 
 
-def opacus(model: nn.Module, docs: Docs) -> Job:
+def opacus(model: nn.Module, docs: Docs, queries: Docs | None = None) -> Job:
     from opacus import GradSampleModule
 
     def run() -> Tensor:
@@ -42,7 +59,7 @@ def opacus(model: nn.Module, docs: Docs) -> Job:
             wrapped.zero_grad(set_to_none=True)
             return found
 
-        return _by_batch(model, docs, gradients)
+        return _by_batch(model, docs, gradients, queries)
 
     return run
 

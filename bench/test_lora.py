@@ -22,6 +22,12 @@ def race(compare, suite, shape, ceilings=None, dtype=torch.float32):
         "einsum": lambda: baselines.lora_einsum(*args),
         "loop": lambda: baselines.lora_loop(layer),
     }
+    if dtype == torch.float32:
+        torch.compiler.reset()
+        compiled = torch.compile(baselines.lora_einsum, dynamic=False)
+        compiled(*args)
+        others["compiled einsum"] = lambda: compiled(*args)
+        others["oneDNN loop"] = lambda: baselines.lora_loop(layer, baselines.onednn)
     checks = {
         "exact": baselines.lora_loop(layer.double()),
         "tolerance": 1e-5 if dtype == torch.float32 else 1e-2,

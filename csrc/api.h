@@ -10,7 +10,7 @@
 #include <vector>
 
 #ifdef _OPENMP
-#include <omp.h>
+extern "C" int omp_get_thread_num();  // Apple's compiler has OpenMP, but not its header.
 #endif
 
 namespace gk {
@@ -74,6 +74,26 @@ struct Attention {
   Matrix q, k, v, out, grad, dk, dv;
 };
 
+// out = the sum of left @ right over the terms, added to `out` itself if `accumulate`, or else to
+// `bias`, which may be null. `out` is float32 with contiguous rows.
+struct Term {
+  Matrix left, right;
+};
+struct Matmul {
+  Matrix out;
+  const float* bias;
+  int accumulate;
+  std::vector<Term> terms;
+};
+
+// One of the layers in layers.h, which says what each field is to it. The matrices are float32
+// with contiguous rows, and `kind` counts: norm, rotary embedding, gate, exponentials.
+struct Rowwise {
+  int kind, variant;
+  float first, second;
+  Matrix x, y, z, grad, out;
+};
+
 // Riemannion's T = [factor, momentum + gradient]. All are float32, with the strides of `factor`,
 // one of which is 1.
 struct Stack {
@@ -92,6 +112,10 @@ struct Kernels {
   void (*stack_grams)(const std::vector<Stack>& stacks, double* out, int threads);
   void (*stack_update)(const std::vector<Stack>& stacks, const float* mixes, int threads);
   void (*eigh)(Matrix stacked, double* values, double* vectors, int threads);
+  void (*mixes)(Matrix grams, const Index* heights, const double* settings, float* out,
+                int threads);
+  void (*matmul)(const std::vector<Matmul>& products, int threads);
+  void (*rowwise)(const Rowwise& layer, int threads);
 };
 
 extern const Kernels baseline_kernels;

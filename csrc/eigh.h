@@ -4,18 +4,19 @@
 class Eigensolver {
  public:
   static Index pitch(Index n) { return (ceil_div(n, kDoubleLanes) | 1) * kDoubleLanes; }
-  static Index room(Index n) { return (2 * n + 3) * pitch(n); }
+  static Index room(Index n) { return (2 * n + 3) * pitch(n) + 3 * kTurns; }
 
   Eigensolver(double* room, Index n)
       : n_(n), pitch_(pitch(n)), vecs_(ceil_div(n, kDoubleLanes)), a_(room), z_(a_ + n * pitch_),
-        w_(z_ + n * pitch_), d_(w_ + pitch_), e_(d_ + pitch_) {}
+        w_(z_ + n * pitch_), d_(w_ + pitch_), e_(d_ + pitch_),
+        turns_(reinterpret_cast<Turn*>(e_ + pitch_)) {}
 
   // Ascending eigenvalues, and the eigenvectors as rows. `order` is room for n indices.
-  void solve(const double* matrix, double* values, double* vectors, Index* order) {
+  void solve(Block<const double> matrix, double* values, Block<double> vectors, Index* order) {
     double top = std::numeric_limits<double>::min();
-    for (Index i = 0; i < n_; ++i) top = std::max(top, std::abs(matrix[i * n_ + i]));
-    std::fill_n(a_, room(n_), 0.0);
-    for (Index i = 0; i < n_; ++i) add_scaled(a_ + i * pitch_, 1 / top, matrix + i * n_, n_);
+    for (Index i = 0; i < n_; ++i) top = std::max(top, std::abs(matrix.row(i)[i]));
+    std::fill(a_, e_ + pitch_, 0.0);
+    for (Index i = 0; i < n_; ++i) add_scaled(a_ + i * pitch_, 1 / top, matrix.row(i), n_);
     tridiagonalise();
     diagonalise();
     for (Index i = 0; i < n_; ++i) {
@@ -25,11 +26,47 @@ class Eigensolver {
     }
     for (Index i = 0; i < n_; ++i) {
       values[i] = d_[order[i]] * top;
-      std::copy_n(z_ + order[i] * pitch_, n_, vectors + i * n_);
+      std::copy_n(z_ + order[i] * pitch_, n_, vectors.row(i));
     }
   }
 
  private:
+  // A rotation of rows `row` and `row` + 1 of z_. They wait, and then go over z_ a strip at a time.
+  struct Turn {
+    double cosine, sine;
+    Index row;
+  };
+  static constexpr Index kTurns = 1024;
+
+  template <int Vecs>
+  void turn_strip(Index first) const {
+    const Index step = pitch_ / kDoubleLanes;
+    for (const Turn *turn = turns_, *end = turns_ + waiting_; turn < end;) {
+      Doubles* at = row(z_, turn->row + 1) + first;
+      Doubles carried[Vecs];
+      GK_UNROLL for (int k = 0; k < Vecs; ++k) carried[k] = at[k];
+      do {
+        Doubles* const above = at - step;
+        const double cosine = turn->cosine, sine = turn->sine;
+        GK_UNROLL for (int k = 0; k < Vecs; ++k) {
+          const Doubles x = above[k];
+          at[k] = sine * x + cosine * carried[k];
+          carried[k] = cosine * x - sine * carried[k];
+        }
+        at = above;
+      } while (++turn < end && turn->row == turn[-1].row - 1);
+      GK_UNROLL for (int k = 0; k < Vecs; ++k) at[k] = carried[k];
+    }
+  }
+
+  void apply_turns() {
+    Index first = 0;
+    for (; first + 8 <= vecs_; first += 8) turn_strip<8>(first);
+    for (; first + 4 <= vecs_; first += 4) turn_strip<4>(first);
+    for (; first < vecs_; ++first) turn_strip<1>(first);
+    waiting_ = 0;
+  }
+
   Doubles* row(double* matrix, Index i) const {
     return reinterpret_cast<Doubles*>(matrix + i * pitch_);
   }
@@ -44,38 +81,71 @@ class Eigensolver {
       if (j + 1 == n_) break;
       e_[j] = make_reflector(u + j + 1, n_ - j - 1);
       const Index first = (j + 1) / kDoubleLanes;
-      for (Index k = first; k < vecs_; ++k) {
-        Doubles even{}, odd{};
-        Index i = j + 1;
-        for (; i + 1 < n_; i += 2) even += u[i] * row(a_, i)[k], odd += u[i + 1] * row(a_, i + 1)[k];
-        w[k] = even + (i < n_ ? odd + u[i] * row(a_, i)[k] : odd);
-      }
-      const double half = dot_from(first, w, row(a_, j)) / 2;
+      Index k = first;
+      for (; k + 8 <= vecs_; k += 8) multiply_strip<8>(j, k);
+      for (; k + 4 <= vecs_; k += 4) multiply_strip<4>(j, k);
+      for (; k + 2 <= vecs_; k += 2) multiply_strip<2>(j, k);
+      if (k < vecs_) multiply_strip<1>(j, k);
+      const double half = inner(w_ + j + 1, u + j + 1, n_ - j - 1) / 2;
       for (Index k = first; k < vecs_; ++k) w[k] -= half * row(a_, j)[k];
-      for (Index i = j + 1; i < n_; ++i) {
-        const double ui = u[i], wi = w_[i];
-        for (Index k = first; k < vecs_; ++k) row(a_, i)[k] -= ui * w[k] + wi * row(a_, j)[k];
-      }
+      Index i = j + 1;
+      for (; i + 4 <= n_; i += 4) update_rows<4>(j, i);
+      for (; i < n_; ++i) update_rows<1>(j, i);
     }
-    for (Index j = n_ - 1; j >= 0; --j) {
-      const Index first = (j + 1) / kDoubleLanes;
-      for (Index i = j + 1; i < n_; ++i) {
-        const double along = dot_from(first, row(z_, i), row(a_, j));
-        for (Index k = first; k < vecs_; ++k) row(z_, i)[k] -= along * row(a_, j)[k];
+    Index i = 0;
+    for (; i + 4 <= n_; i += 4) reflect_rows<4>(i);
+    for (; i < n_; ++i) reflect_rows<1>(i);
+  }
+
+  // Some vectors of w = A u, for reflector j.
+  template <int Vecs>
+  void multiply_strip(Index j, Index first) const {
+    const double* u = a_ + j * pitch_;
+    Doubles sums[Vecs] = {};
+    for (Index i = j + 1; i < n_; ++i) {
+      GK_UNROLL for (int k = 0; k < Vecs; ++k) sums[k] += u[i] * row(a_, i)[first + k];
+    }
+    GK_UNROLL for (int k = 0; k < Vecs; ++k) row(w_, 0)[first + k] = sums[k];
+  }
+
+  // Some rows of A -= u wᵀ + w uᵀ, for reflector j.
+  template <int Rows>
+  void update_rows(Index j, Index top) const {
+    const Index vecs = vecs_, step = pitch_ / kDoubleLanes;
+    const Doubles *u = row(a_, j), *w = row(w_, 0);
+    Doubles* const to = row(a_, top);
+    double us[Rows], ws[Rows];
+    GK_UNROLL for (int i = 0; i < Rows; ++i) us[i] = a_[j * pitch_ + top + i], ws[i] = w_[top + i];
+    for (Index k = (j + 1) / kDoubleLanes; k < vecs; ++k) {
+      const Doubles uk = u[k], wk = w[k];
+      GK_UNROLL for (int i = 0; i < Rows; ++i) {
+        to[i * step + k] = to[i * step + k] - us[i] * wk - ws[i] * uk;
       }
-      z_[j * pitch_ + j] = 1;
     }
   }
 
-  double dot_from(Index first, const Doubles* a, const Doubles* b) const {
-    Doubles sums{};
-    for (Index k = first; k < vecs_; ++k) sums += a[k] * b[k];
-    double lanes[kDoubleLanes];
-    std::memcpy(lanes, &sums, sizeof sums);
-    GK_UNROLL for (int width = kDoubleLanes / 2; width; width /= 2) {
-      GK_UNROLL for (int l = 0; l < width; ++l) lanes[l] += lanes[l + width];
+  // Takes some rows of the identity through all the reflections, the last first.
+  template <int Rows>
+  void reflect_rows(Index top) const {
+    const Index vecs = vecs_, step = pitch_ / kDoubleLanes;
+    Doubles* const z = row(z_, top);
+    for (int i = 0; i < Rows; ++i) z_[(top + i) * (pitch_ + 1)] = 1;
+    for (Index j = top + Rows - 2; j >= 0; --j) {
+      const Index first = (j + 1) / kDoubleLanes;
+      const Doubles* u = row(a_, j);
+      Doubles sums[Rows] = {};
+      for (Index k = first; k < vecs; ++k) {
+        GK_UNROLL for (int i = 0; i < Rows; ++i) sums[i] += z[i * step + k] * u[k];
+      }
+      double along[Rows] = {};
+      GK_UNROLL for (int i = 0; i < Rows; ++i) {
+        GK_UNROLL for (int lane = 0; lane < kDoubleLanes; ++lane) along[i] += sums[i][lane];
+      }
+      for (Index k = first; k < vecs; ++k) {
+        const Doubles uk = u[k];
+        GK_UNROLL for (int i = 0; i < Rows; ++i) z[i * step + k] -= along[i] * uk;
+      }
     }
-    return lanes[0];
   }
 
   // The matrix was scaled to a largest diagonal entry of 1, so an absolute threshold serves.
@@ -85,6 +155,7 @@ class Eigensolver {
       while (high + 1 < n_ && std::abs(e_[high]) > 1e-16) ++high;
       high == low ? void(++low) : chase(low, high);
     }
+    apply_turns();
   }
 
   // One QL step with Wilkinson's shift on rows [low, high].
@@ -103,11 +174,8 @@ class Eigensolver {
       moved = sine * r;
       d_[i + 1] = old + moved;
       g = cosine * r - b;
-      Doubles *const upper = row(z_, i), *const lower = row(z_, i + 1);
-      for (Index k = 0; k < vecs_; ++k) {
-        const Doubles x = upper[k], y = lower[k];
-        upper[k] = cosine * x - sine * y, lower[k] = sine * x + cosine * y;
-      }
+      turns_[waiting_++] = {cosine, sine, i};
+      if (waiting_ == kTurns) apply_turns();
     }
     d_[i + 1] -= moved;
     if (i < low) e_[low] = g;
@@ -116,6 +184,8 @@ class Eigensolver {
 
   Index n_, pitch_, vecs_;
   double *a_, *z_, *w_, *d_, *e_;
+  Turn* turns_;
+  Index waiting_ = 0;
 };
 
 // `stacked` is (count * n, n): contiguous positive semidefinite matrices. So is `vectors`.
@@ -125,7 +195,8 @@ inline void eigh(Matrix stacked, double* values, double* vectors, int threads) {
   const Scratch<Index> order(n, threads);
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
   for (Index first = 0; first < stacked.rows; first += n) {
-    const double* matrix = block_of<const double>(stacked).row(first);
-    Eigensolver(scratch.mine(), n).solve(matrix, values + first, vectors + first * n, order.mine());
+    const auto matrix = block_of<const double>(slice(stacked, first, n, 0, n));
+    const Block<double> rows{vectors + first * n, n, n, n};
+    Eigensolver(scratch.mine(), n).solve(matrix, values + first, rows, order.mine());
   }
 }

@@ -18,9 +18,13 @@ Vec to_pairs(Vec first, Vec second);
 #include "ridge.h"
 
 #include "eigh.h"
+#include "layers.h"
+#include "matmul.h"
+#include "mixes.h"
 #include "stacks.h"
 #include "sweep.h"
 
 template <bool BFloat>
 constexpr Kernels kKernels = {sweep<BFloat>, dot<BFloat>, finish,      ridge_solve,
-                              ridge_scores,  attend,      stack_grams, stack_update, eigh};
+                              ridge_scores,  attend,      stack_grams, stack_update,
+                              eigh,          mixes,       matmul,      rowwise};

@@ -1,5 +1,6 @@
 // Python bindings on the limited API. Tensors arrive as addresses, sizes and strides, so one
-// binary serves every version of torch. Each call starts with an instruction set and a thread count.
+// binary serves every version of torch. Each call starts with an instruction set and a thread
+// count.
 #include <Python.h>
 
 #include <new>
@@ -84,6 +85,28 @@ int to_stacks(PyObject* list, std::vector<Stack>* stacks) {
     Stack& s = stacks->emplace_back();
     if (!PyArg_ParseTuple(PyList_GetItem(list, i), "O&O&O&", to_matrix, &s.factor, to_pointer,
                           &s.momentum, to_pointer, &s.gradient)) {
+      return 0;
+    }
+  }
+  return !PyErr_Occurred();
+}
+
+int to_terms(PyObject* list, std::vector<Term>* terms) {
+  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) {
+    Term& t = terms->emplace_back();
+    if (!PyArg_ParseTuple(PyList_GetItem(list, i), "O&O&", to_matrix, &t.left, to_matrix,
+                          &t.right)) {
+      return 0;
+    }
+  }
+  return !PyErr_Occurred();
+}
+
+int to_matmuls(PyObject* list, std::vector<Matmul>* products) {
+  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) {
+    Matmul& p = products->emplace_back();
+    if (!PyArg_ParseTuple(PyList_GetItem(list, i), "O&O&pO&", to_matrix, &p.out, to_pointer,
+                          &p.bias, &p.accumulate, to_terms, &p.terms)) {
       return 0;
     }
   }
@@ -197,6 +220,39 @@ PyObject* eigh(PyObject*, PyObject* args) {
   return ok ? run(kernels->eigh, stacked, values, vectors, threads) : nullptr;
 }
 
+PyObject* mixes(PyObject*, PyObject* args) {
+  const Kernels* kernels;
+  int threads;
+  Matrix grams;
+  const Index* heights;
+  const double* settings;
+  float* out;
+  const bool ok = PyArg_ParseTuple(args, "O&iO&O&O&O&", to_kernels, &kernels, &threads, to_matrix,
+                                   &grams, to_pointer, &heights, to_pointer, &settings, to_pointer,
+                                   &out);
+  return ok ? run(kernels->mixes, grams, heights, settings, out, threads) : nullptr;
+}
+
+PyObject* matmul(PyObject*, PyObject* args) {
+  const Kernels* kernels;
+  int threads;
+  std::vector<Matmul> products;
+  const bool ok =
+      PyArg_ParseTuple(args, "O&iO&", to_kernels, &kernels, &threads, to_matmuls, &products);
+  return ok ? run(kernels->matmul, products, threads) : nullptr;
+}
+
+PyObject* rowwise(PyObject*, PyObject* args) {
+  const Kernels* kernels;
+  int threads;
+  Rowwise r;
+  const bool ok =
+      PyArg_ParseTuple(args, "O&iipffO&O&O&O&O&", to_kernels, &kernels, &threads, &r.kind,
+                       &r.variant, &r.first, &r.second, to_matrix, &r.x, to_matrix, &r.y, to_matrix,
+                       &r.z, to_matrix, &r.grad, to_matrix, &r.out);
+  return ok ? run(kernels->rowwise, r, threads) : nullptr;
+}
+
 PyMethodDef kMethods[] = {
     {"isas", isas, METH_NOARGS, nullptr},
     {"sweep", sweep, METH_VARARGS, nullptr},
@@ -208,6 +264,9 @@ PyMethodDef kMethods[] = {
     {"stack_grams", over_stacks<double, &Kernels::stack_grams>, METH_VARARGS, nullptr},
     {"stack_update", over_stacks<float, &Kernels::stack_update>, METH_VARARGS, nullptr},
     {"eigh", eigh, METH_VARARGS, nullptr},
+    {"mixes", mixes, METH_VARARGS, nullptr},
+    {"matmul", matmul, METH_VARARGS, nullptr},
+    {"rowwise", rowwise, METH_VARARGS, nullptr},
     {},
 };
 

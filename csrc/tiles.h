@@ -96,7 +96,8 @@ inline void outer_tile(const Outer& o, Index row, Index col, Ahead& next) {
   Ahead ahead = next;
   for (Index t = o.wide.rows; t > 0; --t, thin += thin_stride, wide += wide_stride) {
     ahead.step();
-    GK_UNROLL for (int j = 0; j < Vecs; ++j) right[j] = load_lanes<Partial>(wide + j * kLanes, lanes);
+    GK_UNROLL
+    for (int j = 0; j < Vecs; ++j) right[j] = load_lanes<Partial>(wide + j * kLanes, lanes);
     GK_UNROLL for (int i = 0; i < Rows; ++i) {
       const Vec left = broadcast(thin[i * step]);
       GK_UNROLL for (int j = 0; j < Vecs; ++j) {
@@ -137,7 +138,8 @@ void outer_block(const Outer& o, Ahead& ahead) {
   const Index cols = o.wide.cols;
   Index col = 0;
   // Four vectors go as two and two: a strip of one is bound by its loads.
-  for (; col + 3 * kLanes <= cols && cols - col != 4 * kLanes; col += 3 * kLanes) outer_strip<Pairs, Turned, 3>(o, col, ahead);
+  for (; col + 3 * kLanes <= cols && cols - col != 4 * kLanes; col += 3 * kLanes)
+    outer_strip<Pairs, Turned, 3>(o, col, ahead);
   for (; col + 2 * kLanes <= cols; col += 2 * kLanes) outer_strip<Pairs, Turned, 2>(o, col, ahead);
   for (; col + kLanes <= cols; col += kLanes) outer_strip<Pairs, Turned, 1>(o, col, ahead);
   if (col < cols) outer_strip<Pairs, Turned, 1, true>(o, col, ahead);

@@ -9,7 +9,9 @@ import gramkernels
 import gramtorch
 
 ROOT = Path(__file__).parents[1]
-PAGES = [page for page in sorted(ROOT.glob("docs/**/*.md")) if "```python" in page.read_text("utf-8")]
+PAGES = [
+    page for page in sorted(ROOT.glob("docs/**/*.md")) if "```python" in page.read_text("utf-8")
+]
 
 
 @pytest.mark.long

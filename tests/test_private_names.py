@@ -72,6 +72,10 @@ ATTRIBUTES = {
         lambda: base_model().config,
         "_attn_implementation _attn_implementation_internal",
     ),
+    "a model with a loss of the user's": (
+        lambda: setattr(model := base_model(), "loss_function", print) or model,
+        "_loss_function",
+    ),
     "a LoRA layer": (
         lambda: next(m for m in lora_model().modules() if isinstance(m, peft.tuners.lora.Linear)),
         "lora_A lora_B lora_embedding_A lora_embedding_B lora_variant scaling r merged "

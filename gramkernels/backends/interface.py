@@ -112,16 +112,8 @@ class Attention(NamedTuple):
     cap: float | None
 
 
-class LayerKernels(Protocol):
-    """What the Triton back end adds for `gramkernels.layers`, where each formula is given."""
-
-    def attend(self, call: Attention) -> list[Tensor]:
-        """The output, followed by what else `attend_backward` needs."""
-
-    def attend_backward(
-        self, call: Attention, results: Sequence[Tensor], grad: Tensor
-    ) -> list[Tensor]:
-        """The gradients at q, k and v, from a contiguous `grad`."""
+class RowKernels(Protocol):
+    """The elementwise layers of both back ends. `gramkernels.layers` gives each formula."""
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, offset: float, grad: Tensor | None, out: Tensor
@@ -135,6 +127,18 @@ class LayerKernels(Protocol):
         self, gates: Tensor, ups: Tensor, activation: str, grad: Tensor | None
     ) -> list[Tensor]:
         """The gated product of two matrices, or with a contiguous `grad` its two gradients."""
+
+
+class LayerKernels(RowKernels, Protocol):
+    """What the Triton back end adds to those."""
+
+    def attend(self, call: Attention) -> list[Tensor]:
+        """The output, followed by what else `attend_backward` needs."""
+
+    def attend_backward(
+        self, call: Attention, results: Sequence[Tensor], grad: Tensor
+    ) -> list[Tensor]:
+        """The gradients at q, k and v, from a contiguous `grad`."""
 
     def cross_entropy(
         self, logits: Tensor, targets: Tensor, scale: float, cap: float | None, *, backward: bool

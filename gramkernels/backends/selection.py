@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from gramkernels.backends.interface import Kernels, LayerKernels
+from gramkernels.backends.interface import Kernels, LayerKernels, RowKernels
 
 # name: (its module, what that module needs)
 _BACKENDS = {
@@ -71,6 +71,17 @@ def layer_kernels_for(tensor: Tensor) -> LayerKernels | None:
     return cast(LayerKernels, _load("triton")) if backend_for(tensor) == "triton" else None
 
 
+def row_kernels_for(tensor: Tensor) -> RowKernels | None:
+    """Return the kernels of the elementwise layers for `tensor`, or None for the reference."""
+    return cpu_layers_for(tensor) or layer_kernels_for(tensor)
+
+
+def cpu_layers_for(tensor: Tensor) -> Any:
+    """Return the module `cpu.layers` if the C++ back end takes `tensor`, and otherwise None."""
+    plain = type(tensor) is Tensor and backend_for(tensor) == "cpu"
+    return _imported("gramkernels.backends.cpu.layers") if plain else None
+
+
 def backend_status(name: str) -> tuple[bool, str]:
     """Return whether the back end "cpu" or "triton" can run here, and on what or why not."""
     if name not in _BACKENDS:
@@ -84,15 +95,21 @@ def backend_status(name: str) -> tuple[bool, str]:
     return True, f"on {torch.cuda.get_device_name()}"
 
 
-@functools.cache
+_imported = functools.cache(importlib.import_module)
+
+
 def _load(name: str) -> Kernels:
-    return cast(Kernels, importlib.import_module(_BACKENDS[name][0]))
+    return cast(Kernels, _imported(_BACKENDS[name][0]))
 
 
 @functools.cache
 def missing(name: str) -> str | None:
     needs = _BACKENDS[name][1]
     if importlib.util.find_spec(needs):
+        try:
+            _imported(needs)
+        except ImportError as error:  # The extension needs the OpenMP runtime that torch brings.
+            return f"The {name!r} back end does not load: {error}."
         return None
     remedy = (
         "Install again with a C++17 compiler on the path" if name == "cpu" else "Install Triton"

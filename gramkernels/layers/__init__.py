@@ -6,16 +6,26 @@ Each function runs a kernel where the tensor's back end has one, and plain torch
 from gramkernels.layers.attention import Packing, causal_attention, has_attention_kernel
 from gramkernels.layers.cross_entropy import ROW_PARTS, LogitTransform, linear_cross_entropy
 from gramkernels.layers.gates import ACTIVATIONS, gated
-from gramkernels.layers.matmul import Weight, allows_tf32, compute_dtype, linear, linears, splits
+from gramkernels.layers.matmul import (
+    Affine,
+    Weight,
+    affines,
+    allows_tf32,
+    compute_dtype,
+    linear,
+    splits,
+)
 from gramkernels.layers.norms import rms_norm
 from gramkernels.layers.rotary import rotate
 
 __all__ = [
     "ACTIVATIONS",
     "ROW_PARTS",
+    "Affine",
     "LogitTransform",
     "Packing",
     "Weight",
+    "affines",
     "allows_tf32",
     "causal_attention",
     "compute_dtype",
@@ -23,7 +33,6 @@ __all__ = [
     "has_attention_kernel",
     "linear",
     "linear_cross_entropy",
-    "linears",
     "rms_norm",
     "rotate",
     "splits",

@@ -12,7 +12,7 @@ from gramkernels.backends.interface import Attention, LayerKernels
 from gramkernels.backends.selection import backend_for, layer_kernels_for
 from gramkernels.backends.trials import passes, samples, with_gradients
 from gramkernels.checks import check_float, check_indices, check_like, read_bounds
-from gramkernels.memory import to_device
+from gramkernels.memory import empty_like, to_device
 
 _WIDEST_HEAD = 256
 
@@ -138,7 +138,7 @@ class _OnCpu(torch.autograd.Function):
         from gramkernels.backends import cpu
 
         ctx.save_for_backward(q, k, v)
-        ctx.settings, out = (bounds, scale), torch.empty_like(q)
+        ctx.settings, out = (bounds, scale), empty_like(q)
         cpu.attend(bounds, scale, q, k, v, out)
         return out
 
@@ -148,7 +148,7 @@ class _OnCpu(torch.autograd.Function):
         from gramkernels.backends import cpu
 
         q, k, v = ctx.saved_tensors
-        dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        dq, dk, dv = empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         cpu.attend(*ctx.settings, q, k, v, dq, grad.contiguous(), dk, dv)
         return dq, dk, dv, None, None
 

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from gramkernels.backends.interface import LayerKernels
-from gramkernels.backends.selection import layer_kernels_for
+from gramkernels.backends.selection import cpu_layers_for, layer_kernels_for
 from gramkernels.backends.trials import passes, samples
 from gramkernels.layers.matmul import Weight, linear
 
@@ -115,23 +115,38 @@ def _by_columns(
     def times_slope(values: Tensor, logits: Tensor) -> Tensor:
         return values if transform.cap is None else values * (1 - (logits / transform.cap).square())
 
-    top, others, pull = target_logits, torch.zeros_like(target_logits), torch.zeros_like(chosen)
+    top, others, pull = (
+        target_logits,
+        torch.zeros_like(target_logits),
+        chosen.new_zeros(chosen.shape),
+    )
     budget = _CPU_LOGITS if hidden.is_cpu else _GPU_LOGITS
     step = max(budget // len(hidden) // 256, 4) * 256
+    kernels = cpu_layers_for(top) if transform.cap is None and transform.scale > 0 else None
     for start in range(0, len(matrix), step):
-        part = matrix[start : start + step].to(hidden.dtype)
-        logits = linear(hidden, part, None if bias is None else bias[start : start + step])
-        logits = transform(logits.to(precise))
-        shares = logits if transform.cap is None else logits.clone()
+        part = matrix[start : start + step]
+        logits = linear(hidden, part, None if bias is None else bias[start : start + step]).to(
+            precise
+        )
+        shares = logits if kernels else transform(logits)
+        if transform.cap is not None:
+            logits, shares = shares, shares.clone()
         places = targets[:, None] - start
         inside = places.clamp(0, len(part) - 1)
         shares.scatter_add_(1, inside, torch.where(places == inside, -torch.inf, 0).to(precise))
-        top, before = torch.maximum(top, shares.amax(1, keepdim=True)), top
+        if kernels:
+            top, before = top.clone(), top
+            sums = kernels.exponentiate(shares, top, transform.scale)
+        else:
+            top, before = torch.maximum(top, shares.amax(1, keepdim=True)), top
+            sums = shares.sub_(top).exp_().sum(1, keepdim=True)
         shrink = (before - top).exp()
-        shares.sub_(top).exp_()
-        others = others * shrink + shares.sum(1, keepdim=True)
+        others = others * shrink + sums
         if backward:
-            pull.mul_(shrink).add_(linear(times_slope(shares, logits).to(hidden.dtype), part.T))
+            shares, pull = times_slope(shares, logits).to(hidden.dtype), pull.mul_(shrink)
+            linear(shares, part.T, add=pull) if pull.dtype == shares.dtype else pull.add_(
+                linear(shares, part.T)
+            )
 
     total = others + (target_logits - top).exp()
     gradient = (pull - times_slope(others, target_logits) * chosen) * (transform.scale / total)

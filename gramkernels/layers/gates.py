@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from gramkernels.backends.interface import LayerKernels
-from gramkernels.backends.selection import layer_kernels_for
+from gramkernels.backends.interface import RowKernels
+from gramkernels.backends.selection import row_kernels_for
 from gramkernels.backends.trials import passes, samples, with_gradients
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -24,7 +24,7 @@ def gated(gates: Tensor, ups: Tensor, activation: str) -> Tensor:
 
     The fused kernel keeps only its two inputs for the backward pass.
     """
-    kernels = layer_kernels_for(gates)
+    kernels = row_kernels_for(gates)
     fits = (gates.shape, gates.dtype, gates.device) == (ups.shape, ups.dtype, ups.device)
     if kernels and fits and gates.numel():
         key = gates.device, gates.dtype, activation, gates.shape[-1]
@@ -45,7 +45,7 @@ def _rows(tensor: Tensor) -> Tensor:
 class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, gates: Tensor, ups: Tensor, activation: str, kernels: LayerKernels
+        ctx: Any, gates: Tensor, ups: Tensor, activation: str, kernels: RowKernels
     ) -> Tensor:
         ctx.save_for_backward(gates, ups)
         ctx.settings = kernels, activation
@@ -60,7 +60,7 @@ class _Gate(torch.autograd.Function):
 
 
 def _try(
-    kernels: LayerKernels, device: torch.device, dtype: torch.dtype, activation: str, width: int
+    kernels: RowKernels, device: torch.device, dtype: torch.dtype, activation: str, width: int
 ) -> list[tuple[Tensor, Tensor]]:
     return with_gradients(
         lambda gates, ups: _Gate.apply(gates, ups, activation, kernels),

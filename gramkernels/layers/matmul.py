@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gramkernels.backends.blas import product
+from gramkernels.backends.blas import Terms, own_kernel, own_products, product
 from gramkernels.backends.interface import LayerKernels
 from gramkernels.backends.selection import layer_kernels_for
 from gramkernels.backends.trials import passes, samples
@@ -56,24 +56,58 @@ def linear(
 
     With `add`, the result is added to that tensor in place, which is then returned.
     """
-    weight = Weight(weight) if isinstance(weight, Tensor) else weight
-    return linears(x, [(weight, bias, add)])[0]
+    return _linear(x, Weight(weight) if isinstance(weight, Tensor) else weight, bias, add, {})
 
 
-def linears(
-    x: Tensor, layers: Sequence[tuple[Weight, Tensor | None, Tensor | None]]
-) -> list[Tensor]:
-    """Do `linear` for each (weight, bias, add). They share the work of splitting x."""
-    results, splits_of_x = [], {}
-    for weight, bias, add in layers:
-        if weight.largest is None or not len(x) or not (kernels := layer_kernels_for(x)):
-            results.append(product(x, weight.matrix.to(x.dtype), bias, add))
-            continue
-        if weight.terms not in splits_of_x:
-            splits_of_x[weight.terms] = _split_rows(kernels, x, weight.terms)
-        y = _split_product(kernels, *splits_of_x[weight.terms], weight, add)
-        results.append(y if bias is None else y.add_(bias))
+class Affine(NamedTuple):
+    """The sum of x @ weight.T over `layers`, of left @ right over `thin`, and of a `bias`.
+
+    The thin products are those of adapters, whose type may differ from that of x.
+    """
+
+    layers: Sequence[tuple[Tensor, Weight]]
+    thin: Terms = ()
+    bias: Tensor | None = None
+
+
+def affines(sums: Sequence[Affine]) -> list[Tensor]:
+    """Return each sum, outside autograd. On a CPU they all take one launch."""
+    terms = [[*((x, w.matrix.T) for x, w in own.layers), *own.thin] for own in sums]
+    operands = [t for own in terms for term in own for t in term] + [own.bias for own in sums]
+    if kernels := own_kernel(terms[0][0][0], operands):
+        return own_products(
+            kernels, [(t, own.bias, None) for t, own in zip(terms, sums, strict=True)]
+        )
+    results, split = [], dict[tuple[int, int], tuple[Tensor, Tensor]]()
+    for layers, thin, bias in sums:
+        total, first = None, layers[0][0]
+        # On a GPU an adapter's output is written first, and the layer's matmul adds to it. That
+        # hides the read of the sum behind the matmul's arithmetic.
+        if thin and not first.is_cpu and thin[0][0].dtype == first.dtype:
+            total, thin = torch.mm(*thin[0]), thin[1:]
+        for x, weight in layers:
+            total, bias = _linear(x, weight, bias, total, split), None
+        assert total is not None
+        for left, right in thin:
+            total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
+        results.append(total)
     return results
+
+
+def _linear(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    add: Tensor | None,
+    split: dict[tuple[int, int], tuple[Tensor, Tensor]],
+) -> Tensor:
+    """`split` keeps the float16 terms of each input, for other layers that read it."""
+    if weight.largest is None or not len(x) or not (kernels := layer_kernels_for(x)):
+        return product(x, weight.matrix, bias, add)
+    if (key := (id(x), weight.terms)) not in split:
+        split[key] = _split_rows(kernels, x, weight.terms)
+    y = _split_product(kernels, *split[key], weight, add)
+    return y if bias is None else y.add_(bias)
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:

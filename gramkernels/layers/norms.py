@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from gramkernels.backends.interface import LayerKernels
-from gramkernels.backends.selection import layer_kernels_for
+from gramkernels.backends.interface import RowKernels
+from gramkernels.backends.selection import row_kernels_for
 from gramkernels.backends.trials import passes, samples, with_gradients
+from gramkernels.memory import empty_like
 
 _WIDEST = 32768  # A row must fit one program's registers.
 
@@ -22,7 +23,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tens
         weight: (width,). The fused kernel serves only a weight that needs no gradient.
         offset: 0 for Llama's norm, and 1 for Gemma's.
     """
-    kernels = layer_kernels_for(x)
+    kernels = row_kernels_for(x)
     fits = weight.shape == x.shape[-1:] and weight.device == x.device and len(weight) <= _WIDEST
     if kernels and fits and x.numel() and not weight.requires_grad:
         key = x.device, x.dtype, weight.dtype, len(weight)
@@ -42,12 +43,12 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float, kernels: LayerKernels
+        ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float, kernels: RowKernels
     ) -> Tensor:
-        out = torch.empty_like(x)
+        out = empty_like(x)
         if out.stride() != x.stride() or x.stride(-1) != 1:
             x = x.contiguous()
-            out = torch.empty_like(x)
+            out = empty_like(x)
         kernels.rms_norm(x, weight, eps, offset, None, out)
         ctx.save_for_backward(x, weight)
         ctx.settings = kernels, eps, offset
@@ -59,14 +60,14 @@ class _Norm(torch.autograd.Function):
         (x, weight), (kernels, eps, offset) = ctx.saved_tensors, ctx.settings
         strides = zip(x.shape, x.stride(), grad.stride(), strict=True)
         if any(size > 1 and ours != theirs for size, ours, theirs in strides):
-            grad = torch.empty_like(x).copy_(grad)
-        out = torch.empty_like(x)
+            grad = empty_like(x).copy_(grad)
+        out = empty_like(x)
         kernels.rms_norm(x, weight, eps, offset, grad, out)
         return out, None, None, None, None
 
 
 def _try(
-    kernels: LayerKernels, device: torch.device, dtype: torch.dtype, stored: torch.dtype, width: int
+    kernels: RowKernels, device: torch.device, dtype: torch.dtype, stored: torch.dtype, width: int
 ) -> list[tuple[Tensor, Tensor]]:
     x, weight = samples(device, dtype, (5, width), (width,))
     weight = weight.to(stored)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from gramkernels.backends.interface import LayerKernels
-from gramkernels.backends.selection import layer_kernels_for
+from gramkernels.backends.interface import RowKernels
+from gramkernels.backends.selection import row_kernels_for
 from gramkernels.backends.trials import passes, samples, with_gradients
 
 
@@ -20,7 +20,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         cos: (tokens, d). The fused kernel serves only tables that need no gradient.
         sin: like cos.
     """
-    kernels, (tokens, _, size) = layer_kernels_for(x), x.shape
+    kernels, (tokens, _, size) = row_kernels_for(x), x.shape
     fits = size % 2 == 0 and all(
         table.shape == (tokens, size) and table.device == x.device and not table.requires_grad
         for table in (cos, sin)
@@ -43,7 +43,7 @@ def _dense_vectors(x: Tensor) -> Tensor:
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, kernels: LayerKernels) -> Tensor:
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, kernels: RowKernels) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.kernels = kernels
         return kernels.rotate(_dense_vectors(x), cos, sin, backward=False)
@@ -56,7 +56,7 @@ class _Rotation(torch.autograd.Function):
 
 
 def _try(
-    kernels: LayerKernels,
+    kernels: RowKernels,
     device: torch.device,
     dtype: torch.dtype,
     table_dtype: torch.dtype,

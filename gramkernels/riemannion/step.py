@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -152,7 +152,9 @@ def _update(kernels: Kernels | None, stacks: Sequence[Stack], mixes: Tensor) -> 
 
 
 def _mixes(kernels: Kernels | None, like: Tensor, grams: Tensor, *rest: Tensor) -> Tensor:
-    """Return `algebra.mixes` in the type of `like`. A CPU takes a few layers at a time."""
+    """Return `algebra.mixes` in the type of `like`. Plain torch takes a few layers at a time."""
+    if kernels and backend_for(like) == "cpu":
+        return cast(Any, kernels).mixes(grams, *rest).flatten(0, 1)
     count = len(grams)
     if grams.is_cpu:
         count = max(_CACHED_ENTRIES // grams[0].numel(), 4 * torch.get_num_threads())

@@ -10,6 +10,7 @@ from gramtorch.models.structure import loaded_class
 
 # Documents past this much are read again when they are needed, so a corpus is never copied whole.
 _KEPT_BYTES, _TENSOR_BYTES = 4 << 20, 500
+_OPENING = 12  # tokens
 Docs = Iterable[Mapping[str, Any]]
 
 
@@ -34,6 +35,7 @@ class Document:
         kind: its form and those sizes that cannot be padded. A batch has documents of one kind.
         length: about how many rows it gives the model's layers. For a text, that is its tokens.
         reach: the highest position in it, plus one.
+        opening: a hash of a plain text's first tokens, which finds documents that share a prefix.
         key: a hash of its contents.
     """
 
@@ -44,6 +46,7 @@ class Document:
         "key",
         "kind",
         "length",
+        "opening",
         "reach",
         "size",
         "source",
@@ -64,6 +67,8 @@ class Document:
         self.reach = len(fields["input_ids"]) if "input_ids" in fields else self.length
         if "position_ids" in fields:
             self.reach = int(fields["position_ids"].max()) + 1
+        plain = self.task == "causal" and fields.keys() == {"input_ids", "labels"}
+        self.opening = hash(tuple(fields["input_ids"][:_OPENING].tolist())) if plain else None
         self.key, items = self._digest(fields), sorted(fields.items())
         self.form = sys.intern(str([self.task, *((key, v.dtype, v.ndim) for key, v in items)]))
         self.kind = sys.intern(self.form + str([v.shape[key in ragged :] for key, v in items]))

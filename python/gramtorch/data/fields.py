@@ -10,6 +10,7 @@ The task says how the document's loss is computed:
     "loss_fn", "query_loss_fn"   the function of that name
 """
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -57,7 +58,7 @@ def parse(doc: Mapping[str, Any], rules: Rules) -> Example:
     if rules.user_task:
         return _for_loss_fn(doc, rules, rules.user_task)
     if "chosen_ids" in doc or "chosen_input_ids" in doc:
-        return _pair({key.replace("_input_ids", "_ids"): v for key, v in doc.items()}, rules)
+        return _pair({re.sub("_input(?=_ids)", "", key): v for key, v in doc.items()}, rules)
     interface = rules.interface
     for key in {"label", "label_ids"} & doc.keys() if interface.head != "causal" else ():
         doc.setdefault("labels", doc[key])  # Trainer's collators rename it so.

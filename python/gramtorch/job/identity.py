@@ -25,7 +25,9 @@ def settings(engine: Engine) -> dict[str, Any]:
     scales = [pair.scale for pair in peft.lora_pairs(model)]
     found = {
         "weights": digest(state, scales),
-        "trainable parameters": digest({}, [block.name for block in engine.schema]),
+        "trainable parameters": digest(
+            {}, [b.name for b in engine.schema if b.param not in engine.schema.idle]
+        ),
         "matmul type": str(compute_dtype(engine.schema.like)),
         "reduction": "loss_fn" if own.loss_fn else own.reduction,
     }

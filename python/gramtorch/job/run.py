@@ -26,7 +26,7 @@ from gramtorch.job.transfers import open_transfers
 from gramtorch.models import structure
 from gramtorch.passes import available
 from gramtorch.passes.budget import Budget
-from gramtorch.passes.engine import Engine, open_engine
+from gramtorch.passes.engine import Engine, Layout, open_engine
 from gramtorch.passes.gradients import Gradients
 from gramtorch.preconditioners import fit, needs_of, resolve
 from gramtorch.preconditioners.frozen import Preconditioner
@@ -59,7 +59,8 @@ def open_job(
     folder = None if settings.store is None else Folder(settings.store, FORMAT)
     with open_ranks(settings.distributed, device, settings.timeout) as ranks, ExitStack() as stack:
         stored = manifest[1] if folder and (manifest := ranks.on_first(folder.manifest)) else {}
-        opening = open_engine(model, docs, queries, settings, ranks, stored.get("factored"))
+        layout = Layout(stored["factored"], stored.get("idle", [])) if stored else None
+        opening = open_engine(model, docs, queries, settings, ranks, layout)
         job = Job(stack.enter_context(opening), source, settings, folder, stored.get("keep"))
         if folder and stored:
             folder.compare(stored, job.key)
@@ -165,7 +166,6 @@ class Job:
         engine, folder = self.engine, self._folder
         if folder is None:
             return None
-        factored = [block.name for block in engine.schema if block.columns is None]
 
         def claim() -> None:
             self.resources.enter_context(folder.writing())
@@ -173,7 +173,7 @@ class Job:
                 folder,
                 engine,
                 self.key | identity.of_code(engine),
-                factored=factored,
+                **engine.layout._asdict(),
                 keep=plan.keep,
             )
 

@@ -77,7 +77,7 @@ def _bands(features: Features, docs: list[Document], old: list[set[int]]) -> lis
 
 def _runs(features: Features, docs: list[Document]) -> Iterator[Band]:
     """Split new documents into bands. A factored block is read whole, which limits their tokens."""
-    widths = [sum(block.shape) for block in features.schema if block.columns is None]
+    widths = [sum(block.shape) for block in features.schema.factored]
     token = max(widths, default=0) * features.schema.dtype.itemsize
     room = features.engine.budget.band_bytes
     return runs_within(docs, room, lambda doc: doc.length * token, BAND_DOCS)

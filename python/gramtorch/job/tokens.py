@@ -1,25 +1,25 @@
 """A document's score against a query, split over its tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gramtorch.data.batches import Batch, group
 from gramtorch.data.documents import Docs, Document
 from gramtorch.data.fields import IGNORED
 from gramtorch.job.options import GradientOptions, JobSettings
 from gramtorch.models import structure
-from gramtorch.models.patching import replaced
+from gramtorch.passes import tangents
 from gramtorch.passes.budget import Needs
-from gramtorch.passes.engine import Engine, open_engine
+from gramtorch.passes.engine import Engine, by_form, open_engine
 from gramtorch.passes.footprint import Footprint
 from gramtorch.passes.gradients import formed
-from gramtorch.passes.losses import TOKEN_TASKS, Loss
+from gramtorch.passes.losses import TOKEN_TASKS
 from gramtorch.passes.positions import by_position
+from gramtorch.passes.probes import probe_documents
+from gramtorch.passes.route import Route
 from gramtorch.passes.token_losses import counts_of, targets_of
 from gramtorch.preconditioners import fit, needs_of, resolve
 
@@ -52,17 +52,11 @@ def token_scores(
             for block in engine.schema
         }
         scores: dict[Document, Tensor] = {}
-        tokens, by_label = engine.budget.batch_tokens, cache(partial(_has_token_losses, engine))
-        # Batches of one length need no padding.
-        for batch in group(engine.docs, tokens=tokens, most=tokens, packed=False, regime=int):
-            route = engine.routes[batch[0].form]
-            if not by_label(batch[0].form):
-                scores.update((doc, by_position(engine.loss, doc, direction)) for doc in batch)
-            else:
-                for own in [batch] if route.batched else ([doc] for doc in batch):
-                    scores.update(_by_label(engine.loss, own, direction))
-            if progress:
-                progress(len(batch))
+        for own in by_form(engine.docs).values():
+            for part in _scores(engine, own, direction):
+                scores |= part
+                if progress:
+                    progress(len(part))
         for doc, own_scores in scores.items():
             if not own_scores.isfinite().all():
                 raise doc.error(
@@ -71,10 +65,44 @@ def token_scores(
         return [scores[doc] for doc in engine.docs]
 
 
-def _has_token_losses(engine: Engine, form: str) -> bool:
-    """Return whether documents of this form have a loss that is made of their tokens' losses."""
-    doc, loss = min((d for d in engine.docs if d.form == form), key=lambda d: d.size), engine.loss
-    if doc.task in TOKEN_TASKS and (engine.routes[form].batched or doc.task == "preference"):
+def _scores(
+    engine: Engine, docs: Sequence[Document], direction: tangents.Direction
+) -> Iterator[dict[Document, Tensor]]:
+    """Yield the scores of documents of one form, a batch at a time, by the fastest way."""
+    route, loss = engine.routes[docs[0].form], engine.loss
+    if not _has_token_losses(engine, docs):
+        yield from ({doc: by_position(loss, doc, direction)} for doc in docs)
+    elif _has_forward_mode(engine, docs, direction):
+        for batch in engine.padded_batches(docs):
+            yield dict(_by_label(tangents.by_forward_mode, route, batch, direction))
+    else:
+        tokens = engine.budget.batch_tokens
+        most = tokens if route.batched else 1
+        # Batches of one length need no padding.
+        for batch in group(docs, tokens=tokens, most=most, packed=False, regime=int):
+            yield dict(_by_label(tangents.by_two_backward_passes, route, batch, direction))
+
+
+def _has_forward_mode(
+    engine: Engine, docs: Sequence[Document], direction: tangents.Direction
+) -> bool:
+    """Return whether forward mode, on a padded batch, gives the probe its gradient's score."""
+    route, probes, schema = engine.routes[docs[0].form], probe_documents(docs), engine.schema
+    gradient = route.run(schema, probes[1:2], schema.allocate(1)).gradients
+    terms = [(formed(gradient.held(block)) * direction[block.param]).sum() for block in schema]
+    total = torch.stack(terms).sum()
+    batch = probes if route.batched else probes[1:2]
+    try:
+        found = dict(_by_label(tangents.by_forward_mode, route, batch, direction))[probes[1]]
+    except (RuntimeError, TypeError, AttributeError, ValueError):  # A layer lacks forward mode.
+        return False
+    return bool(found.isfinite().all()) and tangents.adds_up(engine.loss, found, total)
+
+
+def _has_token_losses(engine: Engine, docs: Sequence[Document]) -> bool:
+    """Return whether documents of one form have a loss that is made of their tokens' losses."""
+    doc, loss = min(docs, key=lambda doc: doc.size), engine.loss
+    if doc.task in TOKEN_TASKS and (engine.routes[doc.form].batched or doc.task == "preference"):
         return True
     if doc.task not in TOKEN_TASKS and not (
         doc.task == "model" and loss.caller.interface.labels_tokens
@@ -95,41 +123,17 @@ def _twice_differentiated(engine: Engine) -> Footprint:
 
 
 def _by_label(
-    loss: Loss, docs: Sequence[Document], direction: dict[Tensor, Tensor]
+    way: Callable[..., tuple[Tensor, Tensor]],
+    route: Route,
+    docs: Sequence[Document],
+    direction: tangents.Direction,
 ) -> Iterator[tuple[Document, Tensor]]:
-    """Yield the derivative along `direction` of each labelled token's part of the loss.
-
-    The gradient of Σ w_t l_t is linear in w, so differentiating it by w gives them all at once.
-    """
-    # The fused attention kernels have no second derivative.
-    config = structure.text_config(loss.model)
-    fused = config is not None and config._attn_implementation not in ("eager", "sdpa")
-    plain = [(vars(config), "_attn_implementation_internal", "eager")] if fused else []
-    with sdpa_kernel(SDPBackend.MATH), replaced(plain):
-        batch = Batch(docs, packed=False)
-        reference, losses = loss.reference(batch, {}), loss.by_token(batch, {})
+    """Yield the derivative along `direction` of each labelled token's part of the loss."""
+    loss, batch = route.loss, Batch(docs, packed=False)
+    reference, (losses, derivatives) = loss.reference(batch, {}), way(route, batch, direction)
     leaves = losses.detach().requires_grad_()
     (shares,) = torch.autograd.grad(loss.combine(batch, leaves, reference).sum(), leaves)
-    weights = torch.ones_like(losses, requires_grad=True)
-    with torch.autocast(loss.device.type, enabled=False):
-        grads = torch.autograd.grad(
-            losses, [*direction], weights * shares, create_graph=True, allow_unused=True
-        )
-        pairs = [(g, d) for g, d in zip(grads, direction.values(), strict=True) if g is not None]
-        total = torch.stack(
-            [(g.flatten() * d.flatten().to(g.device)).sum().to(loss.device) for g, d in pairs]
-        ).sum()
-        derivatives = torch.zeros_like(weights)
-        if total.requires_grad:
-            (derivatives,) = torch.autograd.grad(total, weights, materialize_grads=True)
-    # `total` took only first derivatives, so it shows a layer that has dropped the second.
-    slack = max(1e-3, 16 * loss.rounding) * (derivatives.abs().sum() + total.abs().to(derivatives))
-    if (derivatives.sum() - total.to(derivatives)).abs() > slack:
-        raise ValueError(
-            "model: expected layers with second derivatives, got token scores that do not add up "
-            "to their documents' scores. Load the model without its custom kernels."
-        )
-    derivatives = derivatives.where(losses.isfinite(), torch.nan).to(loss.device)
+    derivatives = (shares * derivatives).where(losses.isfinite(), torch.nan).to(loss.device)
     targets = targets_of(loss.caller, batch)
     for doc, own, values in zip(docs, targets, derivatives.split(counts_of(targets)), strict=True):
         scores = values.new_zeros(len(own))

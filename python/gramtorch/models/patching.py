@@ -35,7 +35,9 @@ def replaced(changes: Iterable[tuple[MutableMapping[str, Any], str, Any]]) -> It
             mapping[key] = value
         yield
     finally:
-        _undo([before])
+        # Any later patch that Ctrl-C has left open may lie on top of one of these.
+        place = next((i for i, own in enumerate(pending or ()) if own is before), None)
+        _undo([before] if pending is None or place is None else pending[place:])
 
 
 def _undo(records: list[_Undo]) -> None:

@@ -41,6 +41,12 @@ def gate_of(module: Any) -> tuple[str, bool] | None:
         function, joined = module.activation_fn, True
     else:
         return None
+    name = activation_of(function)
+    return None if name is None else (name, joined)
+
+
+def activation_of(function: Any) -> str | None:
+    """Return the key in `ACTIVATIONS` of the function that a stock module computes, if any."""
     home = type(function).__module__
     if not home.startswith(("transformers.activations", "torch.nn.")) or function.state_dict():
         return None
@@ -50,7 +56,7 @@ def gate_of(module: Any) -> tuple[str, bool] | None:
     found = function(points.clone())
     for name, known in ACTIVATIONS.items():
         if torch.allclose(found, known(points), rtol=1e-8, atol=1e-8):
-            return name, joined
+            return name
     return None
 
 

@@ -116,6 +116,12 @@ def text_config(model: nn.Module) -> Any:
     return config if config.is_encoder_decoder else config.get_text_config()
 
 
+def rope_settings(model: nn.Module) -> list[dict[str, Any]]:
+    """Return the settings of the model's rotary embeddings, which may differ by kind of layer."""
+    rope = getattr(text_config(model), "rope_parameters", None) or {}
+    return [rope, *(value for value in rope.values() if isinstance(value, dict))]
+
+
 class Limits(NamedTuple):
     """The tokens and lengths that a model accepts. None means that it does not say."""
 

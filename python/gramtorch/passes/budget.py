@@ -10,8 +10,8 @@ from gramtorch.data.documents import Document
 from gramtorch.passes.footprint import Footprint
 from gramtorch.passes.gradients import Schema
 
-# On a CPU, matmuls are within 10% of their peak from 500 rows, and more rows cost page faults.
-_CPU_BATCH_TOKENS = 600
+# On a CPU, matmuls are within 10% of their peak from 500 rows, and more rows cost memory.
+_CPU_BATCH_TOKENS, _CPU_BATCH_BYTES = 600, 200 << 20
 _GPU_BATCH_TOKENS, _BUSY_TOKENS = 16384, 2048
 # One document may take this share of the budget before its blocks are recomputed.
 _KEPT_SHARE = 0.7
@@ -161,6 +161,10 @@ class Budget:
         free, per_token = self.free - held - self.corpus.largest, self._costs.per_token
         share = per_token / (per_token + copies * self.corpus.per_token)
         spare = free * (1 - share) * (0.7 if copies > 1 else 1) if copies else self.total
+        if copies and self.corpus.on_cpu:  # The shortest documents would set the job's peak.
+            spare = min(
+                spare, max(_CPU_BATCH_BYTES, 1.25 * _CPU_BATCH_TOKENS * self.corpus.per_token)
+            )
         return self._with_batches(int(free * share), int(spare))
 
     @property

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from gramkernels.layers import linear
 from gramtorch.data.batches import Batch
 from gramtorch.passes.gradients import Block, Factors, Gradients, Schema
 from gramtorch.passes.grouping import FeatureWriter
+from gramtorch.passes.prefixes import Sharing
 
 
 class Receiver:
@@ -19,6 +21,12 @@ class Receiver:
 
     #: Puts a tap in the graph when its input needs no gradient.
     anchor = torch.empty(0, device="cpu", requires_grad=True)
+    #: The factors a of adapters whose b is zero. They have no gradient, and add nothing.
+    idle: Collection[Tensor] = frozenset()
+    #: If it is set, the batch's documents have a prefix in common.
+    sharing: Sharing | None = None
+    #: Each document's rows in the modules that see only some of the batch's.
+    narrowed: Mapping[nn.Module, list[int]] = MappingProxyType({})
 
     def forget(self) -> None:
         """Drop what has been received, because its pass will run again."""
@@ -41,6 +49,7 @@ class Collector(Receiver):
 
     def __init__(self, schema: Schema, batch: Batch, dense: Tensor) -> None:
         self.schema, self.batch, self._dense = schema, batch, dense
+        self.idle = schema.idle
         #: Modules whose signals could not be told apart by document, and parameters that got a
         #: gradient past their tap. With either, a batch of several documents is void.
         self.ambiguous: set[nn.Module] = set()
@@ -55,13 +64,15 @@ class Collector(Receiver):
         self._written.clear()
 
     def bounds(self, module: nn.Module, shape: Sequence[int]) -> list[int] | None:
-        bounds = self.batch.bounds(shape)
+        bounds = self.narrowed.get(module) or self.batch.bounds(shape)
         if bounds is None:
             self.ambiguous.add(module)
         return bounds
 
     def add_factors(self, param: Tensor, left: Tensor, right: Tensor, bounds: list[int]) -> None:
         """Add left.T @ right over each document's rows. The uses of a shared weight add up."""
+        if param in self.idle:
+            return
         block, dense = self.schema.blocks[param], self._dense
         factors = Factors(left.to(dense.device), right.to(dense.device), bounds)
         if self.samples is not None:
@@ -77,6 +88,8 @@ class Collector(Receiver):
 
     def add_one(self, param: Tensor, doc: int, gradient: Tensor) -> None:
         """Add a gradient from autograd for one document."""
+        if param in self.idle:
+            return
         block = self.schema.blocks[param]
         gradient = gradient.to_dense().to(self._dense.device).reshape(block.shape)
         if block.columns is None:
@@ -102,9 +115,8 @@ class Collector(Receiver):
                     self._zeroed(block)
             elif uses := self._uses.pop(block, None):
                 factored[block] = Factors.total(uses)
-            else:
-                left, right = (self._dense.new_empty(0, size) for size in block.shape)
-                factored[block] = Factors(left, right, [0] * (len(self.batch) + 1))
+            elif block.param not in self.idle:
+                factored[block] = Factors.zeros(block, self._dense)
         return Gradients(self.schema, self.batch.docs, self._dense, factored)
 
     def _zeroed(self, block: Block) -> Tensor:

@@ -5,16 +5,17 @@ import gc
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
-from typing import TypeVar
+from functools import lru_cache, partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 import gramkernels
+from gramkernels.memory import Arena
 from gramtorch.data import batches, documents
 from gramtorch.data.documents import Docs, Document
 from gramtorch.models import structure
@@ -28,6 +29,7 @@ from gramtorch.passes.gradients import Gradients, Schema
 from gramtorch.passes.losses import Loss
 from gramtorch.passes.options import Settings
 from gramtorch.passes.own_loss import InseparableError
+from gramtorch.passes.prefixes import Prefix, find_prefixes
 from gramtorch.passes.probes import probe_documents
 from gramtorch.passes.route import Route
 from gramtorch.passes.selfcheck import choose_route
@@ -36,6 +38,20 @@ from gramtorch.ranks import Ranks
 OnAttempt = Callable[[bool], None] | None
 
 T = TypeVar("T")
+
+
+class Layout(NamedTuple):
+    """The names of the parameters whose gradients are not dense columns."""
+
+    factored: list[str]  # held as `Factors`
+    idle: list[str]  # known to be zero
+
+
+class _Reused(NamedTuple):
+    """What the batches of one call share. The weights may change before the next call."""
+
+    arena: Arena
+    prefix: Callable[[int | None], Prefix]  # by the documents' `opening`
 
 
 class _RetryError(Exception):
@@ -52,20 +68,16 @@ class Engine:
         docs: list[Document],
         queries: list[Document] | None,
         ranks: Ranks,
-        factored: Collection[str] | None,
+        layout: Layout | None,
+        training: bool,
     ) -> None:
-        self.loss, self.model, self.docs, self.queries, self.ranks = (
-            loss,
-            loss.model,
-            docs,
-            queries,
-            ranks,
-        )
+        self.loss, self.model, self.ranks = loss, loss.model, ranks
+        self.docs, self.queries = docs, queries
         self._regime, self._too_many_tokens = _regime(self.model), math.inf
         self._too_long = math.inf  # Documents this long have run out of memory on their own.
         self._alone = set[str]()  # Documents of these forms have failed in batches.
         everything, memory = docs + (queries or []), loss.settings.memory
-        forms = _by_form(everything)
+        forms = by_form(everything)
         self.routes = {form: choose_route(loss, params, own) for form, own in forms.items()}
         loss.reset_scale()  # The probe's few tokens have larger gradients than real documents.
         device = next(iter(params.values())).device
@@ -76,13 +88,23 @@ class Engine:
         footprints = [_footprint(self.routes[form], own, measure) for form, own in forms.items()]
         footprints = [f for own in ranks.all_gather(lambda: footprints) for f in own]
         footprint = Footprint(*map(max, zip(*footprints, strict=True)))
-        if factored is None:
+        if layout is None:
             mean = sum(doc.length for doc in everything) / len(everything)
-            schema = self.routes[docs[0].form].schema(params, mean)
-            factored = ranks.on_first(lambda: [b.name for b in schema if b.columns is None])
-        self.schema = Schema(params, {params[name] for name in factored if name in params})
+            routes = self.routes.values()
+            factored = [
+                block.name for block in self.routes[docs[0].form].schema(params, mean).factored
+            ]
+            idle = [name for name, p in params.items() if all(p in route.idle for route in routes)]
+            layout = ranks.on_first(lambda: Layout(factored, [] if training else idle))
+        self.layout = layout
+        self.schema = Schema(params, *({params[n] for n in own if n in params} for own in layout))
         corpus = Corpus.of(self.schema, everything)
         self.budget = Budget.of(total, corpus, footprint, strict=memory is not None)
+        # A prefix keeps less than its activations, and may take a quarter of the room.
+        sharing = [doc for doc in everything if self.routes[doc.form].prunes]
+        self._prefixes = find_prefixes(sharing, self.budget.room // (4 * footprint.layers))
+        longest = max(map(len, self._prefixes.values()), default=0)
+        self.budget = self.budget.minus(longest * footprint.layers)
 
     def within(self, budget: Budget) -> "Engine":
         """Return an engine like this one whose batches fit another budget."""
@@ -100,8 +122,9 @@ class Engine:
     def gather(self, docs: Sequence[Document]) -> Gradients:
         """Return the gradients of all `docs` together. Their order may differ from that given."""
         dense, parts, done = self.schema.allocate(len(docs)), [], 0
+        reused = self._reused()
         for batch in self._batches(docs):
-            parts.append(self._run(batch, dense[done : done + len(batch)]))
+            parts.append(self._run(batch, dense[done : done + len(batch)], reused))
             done += len(batch)
         return Gradients.join(parts, dense)
 
@@ -110,10 +133,10 @@ class Engine:
 
         `on_attempt` is told after each pass through the model whether that pass counts.
         """
-        groups = self._batches(docs)
+        groups, reused = self._batches(docs), self._reused()
         dense = self.schema.allocate(max(map(len, groups), default=0))
         for batch in groups:
-            yield self._run(batch, dense[: len(batch)], on_attempt)
+            yield self._run(batch, dense[: len(batch)], reused, on_attempt)
 
     def losses(self, docs: Sequence[Document]) -> Tensor:
         """Return the losses of distinct `docs`, in order."""
@@ -203,16 +226,26 @@ class Engine:
                 route,
                 name="single" if route.name == "padded" else route.name,
                 taps=route.taps and route.taps.without_shortcuts(),
+                prunes=False,
             )
             for form, route in self.routes.items()
         }
         return engine
 
+    def padded_batches(self, docs: Sequence[Document]) -> Iterator[Sequence[Document]]:
+        """Group documents of one form for a pass of the caller's own, which pads them."""
+        tokens = self.budget.batch_tokens
+        most = tokens if self.routes[docs[0].form].batched else 1
+        return batches.group(docs, tokens=tokens, most=most, packed=False, regime=self._regime)
+
     def _batches(
         self, docs: Sequence[Document], most: int | None = None
     ) -> list[Sequence[Document]]:
         tokens, found = max(int(min(self.budget.batch_tokens, self._too_many_tokens - 1)), 1), []
-        for form, own in _by_form(docs).items():
+        groups = defaultdict(list)
+        for doc in docs:
+            groups[doc.form, doc.opening if doc.opening in self._prefixes else None].append(doc)
+        for (form, _), own in groups.items():
             route = self.routes[form]
             size = (
                 (most or self.budget.batch_docs) if route.batched and form not in self._alone else 1
@@ -223,34 +256,48 @@ class Engine:
             )
         return found
 
+    def _reused(self) -> _Reused:
+        # Factored gradients are a pass's own signals, which would keep the whole arena alive.
+        lends = self.schema.like.is_cpu and not self.schema.factored
+        prefix = lru_cache(1)(lambda opening: Prefix(self._prefixes[opening]))
+        return _Reused(Arena(lends * self.budget.activations), prefix)
+
     def _run(
-        self, docs: Sequence[Document], dense: Tensor, on_attempt: OnAttempt = None
+        self, docs: Sequence[Document], dense: Tensor, reused: _Reused, on_attempt: OnAttempt = None
     ) -> Gradients:
         """Return a batch's gradients. One that fails or is not finite runs again in halves."""
         tokens, gradients = sum(doc.length for doc in docs), None
         if (tokens < self._too_many_tokens and docs[0].form not in self._alone) or len(docs) == 1:
             discard = partial(on_attempt, False) if on_attempt else lambda: None
             failed = True
-            with suppress(_RetryError), self._watching(docs):
-                gradients = self._attempt(self._route_for(docs), docs, dense, discard)
+            prefix = reused.prefix(docs[0].opening) if docs[0].opening in self._prefixes else None
+            with suppress(_RetryError), self._watching(docs), reused.arena.lending():
+                gradients = self._attempt(docs, dense, discard, prefix)
                 failed = False
             if failed:
                 gc.collect()
             if on_attempt:
                 on_attempt(gradients is not None)
         if gradients is None and len(docs) == 1:
-            return self._run(docs, dense, on_attempt)
+            return self._run(docs, dense, reused, on_attempt)
         if gradients is None:
             halves = slice(len(docs) // 2), slice(len(docs) // 2, None)
-            return Gradients.join([self._run(docs[h], dense[h], on_attempt) for h in halves], dense)
+            parts = [self._run(docs[half], dense[half], reused, on_attempt) for half in halves]
+            return Gradients.join(parts, dense)
         if progress := self.loss.settings.progress:
             progress(len(docs))
         return gradients
 
     def _attempt(
-        self, route: Route, docs: Sequence[Document], dense: Tensor, discard: Callable[[], None]
+        self,
+        docs: Sequence[Document],
+        dense: Tensor,
+        discard: Callable[[], None],
+        prefix: Prefix | None,
     ) -> Gradients | None:
-        outcome = route.run(self.schema, docs, dense, discard=discard)
+        outcome = self._route_for(docs).run(
+            self.schema, docs, dense, discard=discard, prefix=prefix
+        )
         if outcome.misplaced:
             reason = "The model or its loss moves documents about in a batch, or mixes them"
             self._take_alone(docs[0].form, reason)
@@ -269,11 +316,13 @@ def open_engine(
     queries: Docs | None,
     settings: Settings,
     ranks: Ranks | None = None,
-    factored: Collection[str] | None = None,
+    layout: Layout | None = None,
+    *,
+    training: bool = False,
 ) -> Iterator[Engine]:
     """Check the documents, prepare the model, and choose its route.
 
-    `factored` names the parameters whose gradients are `Factors`, if a store has fixed that.
+    A store fixes the `layout`. With `training`, the caller will change the weights.
     """
     model = structure.unwrap(model)
     structure.check_unsharded(model)
@@ -285,7 +334,7 @@ def open_engine(
             None if queries is None else documents.read("queries", queries, loss.rules("queries"))
         )
         _refuse_idle_options(loss, {doc.task for doc in rows + (cols or [])})
-        engine = Engine(loss, params, rows, cols, ranks or Ranks(), factored)
+        engine = Engine(loss, params, rows, cols, ranks or Ranks(), layout, training)
         if any(route.name == "autograd" for route in engine.routes.values()):
             stack.enter_context(gramkernels.use_backend("reference"))  # A kernel may be at fault.
         yield engine
@@ -306,7 +355,7 @@ def _refuse_idle_options(loss: Loss, tasks: set[str]) -> None:
             raise ValueError(f"{name}: expected a {what} for it to act on, got none. Leave it out.")
 
 
-def _by_form(docs: Sequence[Document]) -> dict[str, list[Document]]:
+def by_form(docs: Sequence[Document]) -> dict[str, list[Document]]:
     forms = defaultdict(list)
     for doc in docs:
         forms[doc.form].append(doc)
@@ -333,11 +382,9 @@ def _regime(model: nn.Module) -> Callable[[int], Hashable]:
 
     LongRoPE picks its frequencies by the longest document of a batch, which no probe would show.
     """
-    rope = getattr(structure.text_config(model), "rope_parameters", None) or {}
-    settings = [rope, *(value for value in rope.values() if isinstance(value, dict))]
     switches = [
         setting["original_max_position_embeddings"]
-        for setting in settings
+        for setting in structure.rope_settings(model)
         if setting.get("rope_type") == "longrope"
     ]
     return lambda length: sum(length > switch for switch in switches)

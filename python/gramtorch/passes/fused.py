@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gramkernels.layers import gated, rms_norm, rotate
+from gramkernels.layers import ACTIVATIONS, gated, rms_norm, rotate
 from gramtorch.models import stock
 from gramtorch.models.patching import is_patched
+from gramtorch.passes.recipes import made_by
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 
@@ -31,6 +32,8 @@ def fused_layers(model: nn.Module) -> Forwards:
                 found[module] = partial(_norm, module, norm)
         elif gate := stock.gate_of(module):
             found[module] = partial(_mlp, module, *gate)
+        elif kind.__name__ == "NewGELUActivation" and (name := stock.activation_of(module)):
+            found[module] = ACTIVATIONS[name]  # GPT-2's own takes eight steps.
         elif own := stock.rotary_of(kind):
             if kind not in rewritten:
                 names = {"apply_rotary_pos_emb": partial(_rotary, own)}
@@ -41,7 +44,7 @@ def fused_layers(model: nn.Module) -> Forwards:
 
 def _norm(module: Any, norm: stock.Norm, x: Tensor) -> Tensor:
     weight = module.weight
-    y = rms_norm(x, weight, norm.eps, norm.offset)
+    y = made_by(partial(rms_norm, weight=weight, eps=norm.eps, offset=norm.offset), x)
     return y.to(torch.result_type(x, weight)) if norm.promotes and x.dtype != weight.dtype else y
 
 
@@ -50,7 +53,7 @@ def _mlp(module: Any, activation: str, joined: bool, x: Tensor) -> Tensor:
         gates, ups = module.gate_up_proj(x).chunk(2, -1)
     else:
         gates, ups = module.gate_proj(x), module.up_proj(x)
-    return module.down_proj(gated(gates, ups, activation))
+    return module.down_proj(made_by(partial(gated, activation=activation), gates, ups))
 
 
 def _rotary(own: Callable[..., Any], *args: Tensor, **kwargs: Any) -> Any:

@@ -54,7 +54,14 @@ class Block:
 class Schema:
     """The layout of a job's gradients: dense columns for most parameters, `Factors` for some."""
 
-    def __init__(self, params: Mapping[str, Tensor], factored: Collection[Tensor] = ()) -> None:
+    def __init__(
+        self,
+        params: Mapping[str, Tensor],
+        factored: Collection[Tensor] = (),
+        idle: Collection[Tensor] = (),
+    ) -> None:
+        """`idle` parameters are known to have no gradient, and take no room."""
+        self.idle, factored = frozenset(idle), {*factored, *idle}
         self.blocks: dict[Tensor, Block] = {}
         self.width = 0
         for name, param in params.items():
@@ -64,7 +71,9 @@ class Schema:
         double = any(param.dtype == torch.float64 for param in params.values())
         self.dtype = torch.float64 if double else torch.float32
         self.like = next(iter(params.values())).detach()
-        self._token_width = sum(sum(b.shape) for b in self if b.columns is None)
+        #: The blocks that are held as `Factors`.
+        self.factored = [b for b in self if b.columns is None and b.param not in self.idle]
+        self._token_width = sum(sum(block.shape) for block in self.factored)
 
     def __iter__(self) -> Iterator[Block]:
         return iter(self.blocks.values())
@@ -111,6 +120,12 @@ class Factors(NamedTuple):
         return gramkernels.linear_features(*self.arguments()).unflatten(1, (rows, cols))
 
     @staticmethod
+    def zeros(block: Block, dense: Tensor) -> "Factors":
+        """Return zero gradients of a block, for the documents that `dense` has rows for."""
+        left, right = (dense.new_empty(0, size) for size in block.shape)
+        return Factors(left, right, [0] * (len(dense) + 1))
+
+    @staticmethod
     def chain(parts: Sequence["Factors"]) -> "Factors":
         """Join the documents of all the parts, in order."""
         if len(parts) == 1:
@@ -137,7 +152,9 @@ class Gradients:
     factored: dict[Block, Factors]
 
     def held(self, block: Block) -> Tensor | Factors:
-        return self.factored[block] if block.columns is None else block.view(self.dense)
+        if block.columns is not None:
+            return block.view(self.dense)
+        return self.factored.get(block) or Factors.zeros(block, self.dense)
 
     def chunks(self, block: Block) -> Iterator[Tensor | Factors]:
         held, step = self.held(block), block.chunk
@@ -214,7 +231,7 @@ class Products:
         self, schema: Schema, diagonals: Mapping[Block, Tensor], key: Callable[[Block], str]
     ) -> None:
         self._dtype, self._diagonals, self._weights = schema.dtype, diagonals, None
-        self._factored = [Part(key(b), slice(0), b) for b in schema if b.columns is None]
+        self._factored = [Part(key(b), slice(0), b) for b in schema.factored]
         self._runs: list[Part] = []
         for name, run in itertools.groupby((b for b in schema if b.columns is not None), key):
             columns = [block.columns for block in run if block.columns is not None]

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from gramkernels.layers import LogitTransform, compute_dtype, linear_cross_entropy
 from gramtorch.models.patching import has_hooks
@@ -29,10 +30,15 @@ def find_head(model: nn.Module) -> LinearTap | None:
 def losses(head: LinearTap, hidden: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
     """Return the cross-entropy of each row of the head's input."""
     dtype = compute_dtype(head.layer.weight)
+    hidden, tangent = forward_ad.unpack_dual(hidden.to(dtype))
+    rest = head.weight(dtype), head.bias(dtype), targets, transform
     with torch.autocast(hidden.device.type, enabled=False):
-        return linear_cross_entropy(
-            hidden.to(dtype), head.weight(dtype), head.bias(dtype), targets, transform
-        )
+        if tangent is None:
+            return linear_cross_entropy(hidden, *rest)
+        with torch.enable_grad():  # Each loss depends on its own row alone.
+            values = linear_cross_entropy(hidden := hidden.detach().requires_grad_(), *rest)
+            (gradient,) = torch.autograd.grad(values.sum(), hidden)
+        return forward_ad.make_dual(values.detach(), (gradient.to(values) * tangent).sum(1))
 
 
 class Intercept:

@@ -19,7 +19,7 @@ def probe_documents(docs: Sequence[Document]) -> list[Document]:
 
 
 def _short_texts(docs: Sequence[Document]) -> list[Document]:
-    """Return three texts of different lengths from the user's tokens, with every token labelled.
+    """Return three short texts from the user's tokens. The first two begin alike.
 
     If the user's documents are packed rows or pairs, each of these has two pieces too.
     """
@@ -27,11 +27,13 @@ def _short_texts(docs: Sequence[Document]) -> list[Document]:
     own, found = doc.fields, []
     ids = own["input_ids"]
     for text in (
-        ids[-3:],
+        ids[:3],
         ids[: min(_PROBE_TOKENS, max(len(ids) - 1, 2))],
         ids[-_PROBE_TOKENS - 2 :],
     ):
-        fields = {"input_ids": text, "labels": text}
+        fields = {"input_ids": text, "labels": text.clone()}
+        if len(text) > 5:  # A route may leave out unlabelled positions, so the probe has some.
+            fields["labels"][[3, -1]] = IGNORED
         if "position_ids" in own:
             lengths = torch.tensor([len(text), len(text[:3])], device="cpu")
             row = torch.cat([text, text.flip(0)[:3]])

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gramkernels.layers import compute_dtype, linear, linears
+from gramkernels.layers import Affine, affines, compute_dtype, linear
 from gramtorch.models.patching import own_forward
 from gramtorch.models.peft import LoraPair
 from gramtorch.models.precision import stored
 from gramtorch.passes.collector import Receiver
 from gramtorch.passes.linear import LinearTap
+from gramtorch.passes.prefixes import Sharing
+from gramtorch.passes.recipes import Recipe, recipe_of
 
 
 class _Adapter(NamedTuple):
@@ -54,6 +56,7 @@ class _Call(NamedTuple):
     factors: _Factors
     receiver: Receiver
     bounds: list[int] | None  # each document's rows; None if there is nothing to record
+    sharing: Sharing | None
 
     def record(self, param: Tensor | None, left: Tensor, right: Tensor) -> None:
         """Report that each document's gradient of `param` is left.T @ right over its rows."""
@@ -107,63 +110,70 @@ class Projection:
         key = thin_dtype, [[(id(a), a._version, b._version, s) for a, b, s in own] for own in pairs]
         if self._factors.get(taps[0], (None,))[0] != key:
             self._factors[taps[0]] = key, _Factors(pairs, thin_dtype)
-        call = _Call(taps, self._factors[taps[0]][1], receiver, bounds)
+        sharing = receiver.sharing
+        if sharing and (taps[0].module in receiver.narrowed or not sharing.covers(x)):
+            sharing = None
+        remake = recipe_of(x) if x.dtype == dtype and x.device == device else None
+        call = _Call(taps, self._factors[taps[0]][1], receiver, bounds, sharing)
         rows = x.reshape(-1, x.shape[-1]).to(device, dtype)
         casting = torch.is_autocast_enabled(device.type)
         with torch.autocast(device.type, enabled=False) if casting else nullcontext():
-            outputs = _Products.apply(rows, None if bounds is None else receiver.anchor, call)
+            outputs = _Products.apply(
+                rows, None if bounds is None else receiver.anchor, call, remake
+            )
         return [y.view(*x.shape[:-1], y.shape[-1]) for y in outputs]
 
 
 class _Products(torch.autograd.Function):
-    """On a GPU an adapter's output is written first, and the layer's matmul adds to it.
-
-    That hides the read of the sum behind the matmul's arithmetic.
-    """
-
     @staticmethod
-    def forward(ctx: Any, x: Tensor, anchor: Tensor | None, call: _Call) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, x: Tensor, anchor: Tensor | None, call: _Call, recipe: Recipe | None
+    ) -> tuple[Tensor, ...]:
         ctx.call, factors = call, call.factors
         ctx.set_materialize_grads(False)
         xa = linear(x.to(factors.dtype), factors.scaled_a) if factors.rank else None
-        layers, later = [], []
+        sharing, idle, sums = call.sharing, call.receiver.idle, []
+        rows = sharing.computed(x) if sharing else x
+        thin_rows: Any = sharing.computed(xa) if sharing and xa is not None else xa
         for tap, adapters in zip(call.taps, factors.by_layer, strict=True):
-            thin = [(xa[:, own.ranks], own.b.T) for own in adapters] if xa is not None else []
-            first, rest = _start(thin, x)
-            layers.append((tap.weight(x.dtype), tap.bias(x.dtype), first))
-            later.append(rest)
+            active = [own for own in adapters if own.pair.a not in idle]
+            thin = [(thin_rows[:, own.ranks], own.b.T) for own in active]
+            sums.append(Affine([(rows, tap.weight(x.dtype))], thin, tap.bias(x.dtype)))
         if call.bounds is not None:
-            ctx.save_for_backward(x, xa)
-        return tuple(map(_finish, linears(x, layers), later))
+            ctx.remake = recipe and recipe.function
+            ctx.save_for_backward(xa, *(recipe.inputs if recipe else [x]))
+        outputs = affines(sums)
+        return tuple(map(sharing.completed, call.taps, outputs) if sharing else outputs)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, factors = ctx.call, ctx.call.factors
         saved: list[Any] = [t if t is None else t.detach() for t in ctx.saved_tensors]
-        dys = [dy if dy is None else dy.detach().contiguous() for dy in grads]
+        dys: list[Any] = [dy if dy is None else dy.detach().contiguous() for dy in grads]
         if (like := next((dy for dy in dys if dy is not None), None)) is None:
-            return None, None, None
-        make = like.new_zeros if any(dy is None for dy in dys) else like.new_empty
+            return None, None, None, None
+        live = [
+            own for own in zip(call.taps, dys, factors.by_layer, strict=True) if own[1] is not None
+        ]
+        idle = call.receiver.idle
+        active = [
+            (dy, own) for _, dy, adapters in live for own in adapters if own.pair.a not in idle
+        ]
+        make = like.new_empty if len(active) == sum(map(len, factors.by_layer)) else like.new_zeros
         dyb = make(len(like), factors.rank, dtype=factors.dtype)
-        for dy, adapters in zip(dys, factors.by_layer, strict=True):
-            if dy is not None:
-                for own in adapters:
-                    torch.mm(dy.to(factors.dtype), own.scaled_b, out=dyb[:, own.ranks])
-        dx, rest = None, _Thin()
-        if ctx.needs_input_grad[0] and factors.rank:
-            dx, rest = _start([(dyb, factors.a)], like)
-        for tap, dy, adapters in zip(call.taps, dys, factors.by_layer, strict=True):
-            if dy is None:
-                continue
-            if ctx.needs_input_grad[0]:
-                dx = linear(dy, tap.weight(dy.dtype).transposed(), add=dx)
-            if saved:
-                x, xa = saved
-                _record(call, tap, x, dy)
-                for own in adapters:
-                    call.record(own.pair.a, dyb[:, own.ranks], x)
-                    call.record(own.pair.b, dy, xa[:, own.ranks])
-        return dx if dx is None else _finish(dx, rest), None, None
+        for dy, own in active:
+            torch.mm(dy.to(factors.dtype), own.scaled_b, out=dyb[:, own.ranks])
+        if saved:
+            xa, x = saved[0], ctx.remake(*saved[1:]).flatten(0, -2) if ctx.remake else saved[1]
+        for tap, dy, adapters in live if saved else ():
+            _record(call, tap, x, dy)
+            for own in adapters:
+                call.record(own.pair.a, dyb[:, own.ranks], x)
+                call.record(own.pair.b, dy, xa[:, own.ranks])
+        if not ctx.needs_input_grad[0]:
+            return None, None, None, None
+        layers = [(dy, tap.weight(dy.dtype).transposed()) for tap, dy, _ in live]
+        return affines([Affine(layers, [(dyb, factors.a)] if active else [])])[0], None, None, None
 
 
 def _record(call: _Call, tap: LinearTap, x: Tensor, dy: Tensor) -> None:
@@ -171,22 +181,3 @@ def _record(call: _Call, tap: LinearTap, x: Tensor, dy: Tensor) -> None:
     call.record(weight, *((x, dy) if tap.transposed else (dy, x)))
     if bias is not None and bias.requires_grad:
         call.record(bias, dy.new_ones(len(dy), 1), dy)
-
-
-_Thin = list[tuple[Tensor, Tensor]]
-
-
-def _start(products: _Thin, like: Tensor) -> tuple[Tensor | None, _Thin]:
-    """Split thin products into one that starts a sum, if any, and those added at its end."""
-    if not products or like.is_cpu or products[0][0].dtype != like.dtype:
-        return None, products
-    return torch.mm(*products[0]), products[1:]
-
-
-def _finish(total: Tensor, products: _Thin) -> Tensor:
-    for left, right in products:
-        if total.dtype == left.dtype:
-            total.addmm_(left, right)
-        else:
-            total += left @ right
-    return total

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gramkernels import backend_for
@@ -16,13 +16,14 @@ from gramtorch.data.documents import Document
 from gramtorch.models import peft, structure
 from gramtorch.models.patching import forwards, own_forward
 from gramtorch.models.precision import stored
-from gramtorch.passes import attention, attribution
+from gramtorch.passes import attention, attribution, pruning
 from gramtorch.passes.collector import Collector, Receiver
 from gramtorch.passes.fused import Forwards, fused_layers
 from gramtorch.passes.gradients import Gradients, Products, Schema
 from gramtorch.passes.head import find_head
 from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.losses import TOKEN_TASKS, Loss
+from gramtorch.passes.prefixes import Prefix, Sharing
 from gramtorch.passes.taps import Taps
 
 
@@ -46,6 +47,9 @@ class Route:
     head: LinearTap | None = None
     fused: Forwards | None = None  # if set, the pass takes these layers and the attention kernel
     recomputes: bool = False  # whether blocks run again in the backward pass, to save memory
+    prunes: bool = False  # whether it leaves out the work that cannot change a causal loss
+    last_mlp: nn.Module | None = None
+    idle: frozenset[Tensor] = frozenset()  # the factors a of fresh adapters
 
     @property
     def batched(self) -> bool:
@@ -54,7 +58,9 @@ class Route:
     def schema(self, params: dict[str, Tensor], mean_length: float) -> Schema:
         """Lay out the gradients. A linear layer keeps x and dy where those are smaller."""
         weights = self.taps.linear_weights() if self.taps else set()
-        return Schema(params, {w for w in weights if mean_length * sum(w.shape) < w.numel()})
+        return Schema(
+            params, {w for w in weights if mean_length * sum(w.shape) < w.numel()}, self.idle
+        )
 
     def run(
         self,
@@ -63,19 +69,25 @@ class Route:
         dense: Tensor,
         only: int | None = None,
         discard: Callable[[], None] = lambda: None,
+        prefix: Prefix | None = None,
     ) -> Outcome:
         """Make one forward and one backward pass, of all the losses or `only` of one document's.
 
         If the loss scale makes a gradient overflow, `discard` is called and they run again.
         Where a `loss_fn` may have moved rows about, one more backward pass checks their owners.
+        A route that prunes takes the rows of a shared `prefix` from it.
         """
-        batch = Batch(docs, packed=self.name == "packed")
+        batch = self._batch(docs)
         while True:
             collector = Collector(schema, batch, dense)
             collector.samples, trial = None if only is None else {}, None
             for block in schema:
                 block.param.grad = None
+            if prefix and self.prunes and self.head and not self.recomputes:
+                collector.sharing = Sharing(prefix, batch)
             with self._forward(batch, collector) as losses:
+                if collector.sharing:
+                    collector.sharing.finish()
                 if only is None and len(docs) > 1 and self._is_doubtful(batch, losses):
                     weights = attribution.distinct_weights(losses)
                     self._backward(losses @ weights, retain=True)
@@ -101,7 +113,7 @@ class Route:
 
         With a `weight`, so much of their gradients, times the loss scale, is added to `.grad`.
         """
-        batch = Batch(docs, packed=self.name == "packed")
+        batch = self._batch(docs)
         with torch.set_grad_enabled(weight is not None), self._forward(batch, receiver) as losses:
             if weight is not None:
                 self._backward(losses.sum() * weight)
@@ -123,7 +135,7 @@ class Route:
                 if tensor.ndim > 2 and tensor.shape[-2:] == square and square[0] > 1:
                     squares.add(tensor.untyped_storage().data_ptr())
 
-        batch = Batch(docs, packed=self.name == "packed")
+        batch = self._batch(docs)
         watching = torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing)
         # A loss that differentiates by itself cannot run like this.
         with suppress(RuntimeError, TypeError), watching, self._forward(batch, Receiver()):
@@ -133,6 +145,10 @@ class Route:
         sizes = {address: storage.nbytes() for address, storage in storages.items()}
         return sum(sizes.values()), sum(sizes.get(address, 0) for address in squares)
 
+    def _batch(self, docs: Sequence[Document]) -> Batch:
+        fields = [pruning.trimmed(doc.fields) for doc in docs] if self.prunes else None
+        return Batch(docs, packed=self.name == "packed", fields=fields)
+
     @contextmanager
     def _forward(self, batch: Batch, receiver: Receiver) -> Iterator[Tensor]:
         """Yield the losses. The taps stay on, since checkpointed layers run again in backward."""
@@ -140,6 +156,8 @@ class Route:
             stack.enter_context(forwards(self.fused or {}))
             if self.taps:
                 stack.enter_context(forwards(self.taps.forwards(receiver)))
+            if self.prunes and self.last_mlp and self.taps and self.taps.are_linear:
+                stack.enter_context(forwards(pruning.narrowed(self.last_mlp, batch, receiver)))
             model, fused, arguments = self.loss.model, self.fused is not None, {}
             if self.recomputes:
                 again = {
@@ -190,10 +208,18 @@ def candidate_routes(loss: Loss, task: str) -> Iterator[Route]:
         or peft.learns_prompts(model)
         else names
     )
-    on_triton = backend_for(next(p for p in model.parameters() if p.requires_grad)) == "triton"
-    fused = fused_layers(model) if on_triton else None
+    backend = backend_for(next(p for p in model.parameters() if p.requires_grad))
+    fused = None if backend == "reference" else fused_layers(model)
     for name in names:
-        if fused or (on_triton and name == "packed"):
-            yield Route(name, loss, Taps(model, shortcuts=True), head, fused)
-        yield Route(name, loss, Taps(model, shortcuts=True), head)
+        route = Route(name, loss, taps := Taps(model, shortcuts=True), head)
+        if fused is not None and (fused or name == "packed"):
+            prunes = name == "packed" and task == "causal" and pruning.can_prune(model)
+            # The user's code might use a factor itself, and so give it a gradient.
+            known = loss.caller.interface.stock and not loss.user_loss(task)
+            idle = frozenset(taps.idle_factors() if known else ())
+            yield replace(
+                route, fused=fused, prunes=prunes, last_mlp=pruning.last_mlp(model), idle=idle
+            )
+            route = replace(route, taps=Taps(model, shortcuts=True))
+        yield route
     yield Route("single", loss, Taps(model, shortcuts=False))

@@ -29,6 +29,7 @@ from gramtorch.passes.gradients import Gradients, Products, Schema, formed
 from gramtorch.passes.head import HeadError
 from gramtorch.passes.losses import Loss, LossShapeError
 from gramtorch.passes.own_loss import InseparableError
+from gramtorch.passes.prefixes import Prefix
 from gramtorch.passes.probes import probe_documents
 from gramtorch.passes.route import Outcome, Route, candidate_routes
 
@@ -122,9 +123,13 @@ class _Probe:
         """Return the route, made more general where this model needs it, or raise if it fails."""
         docs, own = (self._docs, 1) if route.batched else (self._docs[1:2], 0)
         for _ in range(_GENERALISATIONS):
+            plain = docs[0].opening is not None  # The probe then shares its first two tokens.
+            prefix = Prefix(docs[0].fields["input_ids"][:2]) if plain else None
             schema = route.schema(self._params, self._mean_length)
             try:
-                outcome = route.run(schema, docs, schema.allocate(len(docs)), only=own)
+                outcome = route.run(
+                    schema, docs, schema.allocate(len(docs)), only=own, prefix=prefix
+                )
             except (HeadError, RuntimeError, IndexError):
                 if route.head is None:
                     raise

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gramtorch.models import peft
@@ -54,6 +55,23 @@ class Taps:
                 linear = isinstance(tap, LinearTap) and param is tap.layer.weight
                 (weights if linear else others).add(param)
         return weights - others
+
+    def idle_factors(self) -> set[Tensor]:
+        """Return the factor a of each tapped adapter that is fresh, with a trainable b of zeros."""
+        pairs = [pair for tap in self.linear() for pair in tap.adapters() or ()]
+        pairs = [pair for pair in pairs if pair.a.requires_grad and pair.b.requires_grad]
+        if not pairs or pairs[0].b.any():  # This one test settles it for a trained adapter.
+            return set()
+        used = torch.stack([pair.b.any().to(pairs[0].b.device) for pair in pairs]).tolist()
+        return {p.a for p in pairs} - {p.a for p, own in zip(pairs, used, strict=True) if own}
+
+    def linear(self) -> list[LinearTap]:
+        return [tap for tap in self._taps.values() if isinstance(tap, LinearTap)]
+
+    @property
+    def are_linear(self) -> bool:
+        """Whether no module takes the general tap."""
+        return len(self.linear()) == len(self._taps)
 
     def without_shortcuts(self) -> "Taps":
         return Taps(self._model, shortcuts=False, split=self._split)

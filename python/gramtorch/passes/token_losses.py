@@ -21,7 +21,8 @@ def targets_of(caller: Caller, batch: Batch) -> list[Tensor]:
     labels = [fields["labels"] for fields in batch.fields]
     if caller.interface.head in ("tokens", "seq2seq"):
         return labels
-    return [functional.pad(own[1:], (0, 1), value=IGNORED) for own in labels]
+    shifted = (functional.pad(own[1:], (0, 1), value=IGNORED) for own in labels)
+    return [own[:length] for own, length in zip(shifted, batch.lengths, strict=True)]
 
 
 def counts_of(targets: list[Tensor]) -> list[int]:

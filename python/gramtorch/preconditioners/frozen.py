@@ -127,9 +127,9 @@ class Bound:
         for block, root in self._roots.items():
             if not root.has_matrices:
                 continue
-            if block.columns is None:
+            if block in gradients.factored:
                 gradients.factored[block] = transform(root, gradients.factored[block])
-            else:
+            elif block.columns is not None:
                 for chunk in block.view(gradients.dense).split(block.chunk):
                     chunk.copy_(transform(root, chunk))
 

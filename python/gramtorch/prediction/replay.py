@@ -64,10 +64,11 @@ def replay(
     stabilised, optimizers = _Stabilised(tuner), tuner.optimizers()
     lengths, first = strides(steps, min(count + 1, steps)), gradient
     for k, (length, following) in enumerate(itertools.pairwise([*lengths, 1])):
-        if k:
+        if k or count >= steps:  # A whole budget repeats the run's own arithmetic.
             if not math.isfinite(tuner.backward(members)):
                 return
             gradient = tuner.gradient()
+        if k:
             yield float((gradient - first).norm() / first.norm()) * steps / sum(lengths[:k])
         if name == "muon":  # Its steps have a fixed size, so they cannot blow up.
             tuner.set_gradient(gradient)

@@ -153,7 +153,7 @@ def open_fine_tuner(
     model: nn.Module, docs: Docs, recipe: Recipe, settings: Settings
 ) -> Iterator[FineTuner]:
     """Yield a fine-tuner, and afterwards put the model's weights back."""
-    with open_engine(model, docs, None, replace(settings, progress=None)) as engine:
+    with open_engine(model, docs, None, replace(settings, progress=None), training=True) as engine:
         saved = {block.param: block.param.detach().clone() for block in engine.schema}
         try:
             yield FineTuner(engine, recipe)

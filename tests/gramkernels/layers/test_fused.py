@@ -18,28 +18,28 @@ pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, to
     [lambda x: x, lambda x: x.transpose(0, 1), lambda x: x[:, ::2], lambda x: x.transpose(1, 2)],
     ids=["dense", "heads first", "gaps", "columns"],
 )
-def test_norm(triton_device, dtype, offset, view):
-    x = torch.randn(37, 6, 203).to(triton_device, dtype)
+def test_norm(device, dtype, offset, view):
+    x = torch.randn(37, 6, 203).to(device, dtype)
     weight = torch.randn(view(x).shape[-1])
     assert_same_gradients(
-        lambda x: rms_norm(view(x), weight.to(triton_device), 1e-2, offset),
+        lambda x: rms_norm(view(x), weight.to(device), 1e-2, offset),
         lambda x: functional.rms_norm(view(x), weight.shape, weight.double() + offset, 1e-2),
         [x],
         TOLERANCE[dtype],
     )
 
 
-def test_a_norm_with_a_trainable_weight_gets_its_gradient(triton_device, dtype):
+def test_a_norm_with_a_trainable_weight_gets_its_gradient(device, dtype):
     assert_same_gradients(
         lambda x, weight: rms_norm(x, weight, 1e-2),
         lambda x, weight: functional.rms_norm(x, (20,), weight, 1e-2),
-        [torch.randn(shape).to(triton_device, dtype) for shape in ((3, 20), (20,))],
+        [torch.randn(shape).to(device, dtype) for shape in ((3, 20), (20,))],
         TOLERANCE[dtype],
     )
 
 
 @pytest.mark.parametrize(("heads", "size"), [(1, 2), (3, 80), (2, 256)])
-def test_rotary(triton_device, dtype, heads, size):
+def test_rotary(device, dtype, heads, size):
     cos, sin = torch.randn(2, 37, size).to(dtype)
 
     def plain(x):
@@ -47,21 +47,21 @@ def test_rotary(triton_device, dtype, heads, size):
         return (x.transpose(0, 1) * cos[:, None] + torch.cat([-v, u], 2) * sin[:, None]).double()
 
     assert_same_gradients(
-        lambda x: rotate(x.transpose(0, 1), cos.to(triton_device), sin.to(triton_device)),
+        lambda x: rotate(x.transpose(0, 1), cos.to(device), sin.to(device)),
         plain,
-        [torch.randn(heads, 37, size).to(triton_device, dtype)],
+        [torch.randn(heads, 37, size).to(device, dtype)],
         TOLERANCE[dtype],
     )
 
 
 @pytest.mark.parametrize("name", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("width", [1, 608, 601])
-def test_gate_on_the_halves_of_one_tensor(triton_device, dtype, name, width):
+def test_gate_on_the_halves_of_one_tensor(device, dtype, name, width):
     def plain(x):
         gates, ups = x.chunk(2, -1)
         if name == "silu":
             return functional.silu(gates) * ups
         return functional.gelu(gates, approximate="tanh") * ups
 
-    x = (torch.randn(2, 7, 2 * width) * 4).to(triton_device, dtype)
+    x = (torch.randn(2, 7, 2 * width) * 4).to(device, dtype)
     assert_same_gradients(lambda x: gated(*x.chunk(2, -1), name), plain, [x], TOLERANCE[dtype])

@@ -90,7 +90,9 @@ def test_nothing_is_overwritten_unasked():
 
 def test_a_bad_document_is_named_by_its_line():
     Path("docs.txt").write_text("Tides rise.\n\nHi")
-    assert "docs.txt, line 3: document 1" in run("gram", "base", "docs.txt", "--out", "g", code=1)
+    assert "docs.txt, line 3: document 1" in run(
+        "gram", "base", "docs.txt", "--no-eos", "--out", "g", code=1
+    )
     assert not Path("g").exists()
 
 
@@ -180,7 +182,7 @@ def test_results_come_as_tables_under_the_users_ids():
 
 
 def test_predict_gives_nats(tokenizer):
-    docs = [tokenizer(row["text"]) for row in named_documents(4)]
+    docs = gramtorch.encode(tokenizer, named_documents(4))
     output = run(
         "predict", "base", "named.json", "--subset", "0-1", "--lr", 1e-3, "--out", "p.json"
     )

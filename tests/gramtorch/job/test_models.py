@@ -14,6 +14,7 @@ from tests.support.models import (
     documents,
     loop_gram,
     lora_model,
+    own_loss,
     shaken,
     with_lora,
 )
@@ -89,7 +90,10 @@ def test_several_active_adapters_one_half_frozen(routes):
 )
 @pytest.mark.filterwarnings("ignore::gramtorch.SlowPathWarning")
 def test_other_adapters(config, route, routes):
-    check(peft.get_peft_model(base_model(), config).eval(), routes, route)
+    model = peft.get_peft_model(base_model(), config).eval()
+    labelled = [{"labels": doc["input_ids"]} | doc for doc in DOCS]
+    assert error(gramtorch.gram(model, DOCS), loop_gram(model, labelled, own_loss)) < 1e-5
+    assert routes[-1].name == route
 
 
 def test_adapters_on_stacked_experts(routes):
@@ -113,7 +117,7 @@ def test_one_odd_parameter_leaves_the_rest_batched(routes):
         lambda module, args: shapes.append(args[0].shape[1])
     )
     gramtorch.gram(model, documents((20, 21, 22, 23)))
-    assert shapes[-1] == 86
+    assert shapes[-1] == 86 - 4  # A last token is only a target.
     check(model, routes)
 
 

@@ -65,7 +65,10 @@ def test_a_wrong_value_is_named(options):
 
 
 def test_each_option_has_a_setting():
-    for kind, settings, more in (PassOptions, Settings, set()), (JobOptions, JobSettings, {"by"}):
+    for kind, settings, more in (
+        (PassOptions, Settings, {"query_loss_fn"}),
+        (JobOptions, JobSettings, {"by"}),
+    ):
         assert {f.name for f in dataclasses.fields(settings)} == {*kind.__annotations__, *more}
 
 

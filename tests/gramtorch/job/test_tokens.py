@@ -36,13 +36,27 @@ def test_scores_add_up(make, precond):
     assert error(torch.stack([own.sum() for own in scores]), expected) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])
-def test_documents_of_one_length_share_a_batch(family):
+@pytest.mark.parametrize(
+    ("family", "forward"), [("llama", True), ("gpt2", True), ("mixtral", False)]
+)
+def test_documents_share_batches(family, forward, monkeypatch):
+    """Without forward mode, only those of one length do."""
+    if not forward:
+        monkeypatch.setattr("gramtorch.job.tokens._has_forward_mode", lambda *arguments: False)
     model, docs, done = base_model(family), documents((9, 5, 9, 9, 5)), []
     scores = gramtorch.token_scores(model, docs, QUERY, progress=done.append)
-    assert done[1:] == [3, 2]
+    assert done[1:] == ([5] if forward else [3, 2])
     for doc, own in zip(docs, scores, strict=True):
         assert error(own, gramtorch.token_scores(model, [doc], QUERY)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "bloom"])
+def test_forward_mode_gives_what_two_backward_passes_do(family, monkeypatch):
+    model, done = lora_model(family), []
+    scores = gramtorch.token_scores(model, DOCS, QUERY, progress=done.append)
+    assert max(done) > 1
+    monkeypatch.setattr("gramtorch.job.tokens._has_forward_mode", lambda *arguments: False)
+    assert error(torch.cat(scores), torch.cat(gramtorch.token_scores(model, DOCS, QUERY))) < 1e-5
 
 
 def test_a_non_finite_document_is_named_within_its_batch():

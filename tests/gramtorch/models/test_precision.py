@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gramtorch
+from gramkernels.backends import blas
 from tests.support.layers import error
 from tests.support.models import base_model, documents, loop_gram, lora_model, with_lora
 
@@ -47,7 +48,8 @@ def test_other_functions_take_it(function):
 
 
 @pytest.mark.parametrize("precond", ["identity", "ekfac"])
-def test_no_float32_copy_of_the_weights_outlives_its_layer(precond):
+def test_no_float32_copy_of_the_weights_outlives_its_layer(precond, monkeypatch):
+    monkeypatch.setattr(blas, "OWN_ISAS", set())  # The C++ matmul makes no copy at all.
     model = with_lora(base_model(intermediate_size=53).bfloat16())
     copies, most = [], 0
 

@@ -248,7 +248,7 @@ def test_as_a_preconditioner():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((lora_model().parameters(), 1e-3), "Pass the PEFT model itself"),
+        ((lora_model().parameters(), 1e-3), "Pass a PEFT model or its parameters"),
         ((base_model(), 1e-3), "expected trainable LoRA pairs, got none"),
         (([(torch.ones(2, 5), torch.ones(2, 4))], 1e-3), r"got \(2, 5\), \(2, 4\)"),
         ((lora_model(), -1), "lr: expected a number from 0"),

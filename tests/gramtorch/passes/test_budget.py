@@ -103,8 +103,13 @@ def test_a_large_gram_is_never_held_whole(tmp_path):
         assert peak(work, 32 * MIB) <= 1.25
 
 
-@pytest.mark.parametrize(("attention", "fits"), [("eager", False), ("sdpa", True)])
-def test_attentions_square_counts(attention, fits):
+@pytest.mark.parametrize(
+    ("attention", "fused", "fits"),
+    [("eager", False, False), ("eager", True, True), ("sdpa", False, True)],
+)
+def test_attentions_square_counts(attention, fused, fits, monkeypatch):
+    if not fused:
+        monkeypatch.setattr("gramtorch.passes.route.fused_layers", lambda model: None)
     model = base_model(num_hidden_layers=1, max_position_embeddings=4096)
     model.set_attn_implementation(attention)
     model, docs = with_lora(model), documents([4096])

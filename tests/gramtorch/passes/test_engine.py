@@ -14,7 +14,7 @@ RUN = {"optimizer": "sgd", "lr": 0.1, "steps": 8}
 
 
 def calls_of_the_first_block(model):
-    """The lengths on which it has run."""
+    """The lengths on which it has run. A last token is only a target, and does not count."""
     lengths, block = [], next(m for m in model.modules() if isinstance(m, nn.ModuleList))[0]
     block.mlp.register_forward_pre_hook(lambda module, args: lengths.append(args[0].shape[1]))
     return lengths
@@ -28,7 +28,7 @@ def test_a_document_too_long_for_the_budget_has_its_blocks_recomputed(name, adap
     needs = footprint.Footprint(10**8, 0, 32, 1, 0)
     monkeypatch.setattr(footprint.Footprint, "measured", lambda *args, **kwargs: needs)
     assert error(gramtorch.gram(model, DOCS, memory=27 * 10**8), expected) < 1e-5
-    assert [lengths.count(length) for length in (30, 24, 17)] == [2, 2, 2]  # Two have 17 tokens.
+    assert [lengths.count(length) for length in (29, 23, 16)] == [2, 2, 2]  # Two have 17 tokens.
 
 
 def test_a_document_that_runs_out_of_memory_alone_is_recomputed():
@@ -36,19 +36,19 @@ def test_a_document_that_runs_out_of_memory_alone_is_recomputed():
     expected, lengths = loop_gram(model, DOCS), calls_of_the_first_block(model)
 
     def refuse(module, args):
-        if args[0].shape[1] > 30 or (args[0].shape[1] == 30 and 30 not in lengths[:-1]):
+        if args[0].shape[1] > 29 or (args[0].shape[1] == 29 and 29 not in lengths[:-1]):
             raise torch.OutOfMemoryError
 
     model.base_model.model.model.norm.register_forward_pre_hook(refuse)
     assert error(gramtorch.gram(model, DOCS), expected) < 1e-5
-    assert lengths.count(30) == 3
+    assert lengths.count(29) == 3
 
 
 def test_a_document_that_never_fits_raises():
     model = lora_model()
 
     def refuse(module, args):
-        if args[0].shape[1] >= 30:
+        if args[0].shape[1] >= 29:
             raise torch.OutOfMemoryError
 
     model.get_input_embeddings().register_forward_pre_hook(refuse)

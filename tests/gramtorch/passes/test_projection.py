@@ -87,6 +87,8 @@ def test_logits_that_the_model_changes(change, fused, routes):
     def forward(own=model.base_model.model.forward, **arguments):
         output = own(**arguments)
         output.logits = change(output.logits)
+        if (labels := arguments.get("labels")) is not None:
+            output.loss = model.loss_function(output.logits, labels, model.config.vocab_size)
         return output
 
     model.base_model.model.forward = forward

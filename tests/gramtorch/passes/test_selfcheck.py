@@ -69,7 +69,7 @@ def test_the_check_costs_a_few_tokens():
     embedding = model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda module, args: tokens.append(args[0].numel()))
     gramtorch.gram(model, documents((60, 50)))
-    assert tokens == [7, 19, 110]
+    assert tokens == [7, 14, 108]
 
 
 def ill_conditioned():

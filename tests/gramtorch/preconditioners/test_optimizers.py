@@ -87,7 +87,7 @@ def test_unusable_optimizers():
     partly.step()
     for optimizer, message in [
         (optim.AdamW(trainable(model)), "got one that has not stepped"),
-        (partly, "q_proj.lora_A.default.weight, but the optimizer has not stepped it"),
+        (partly, "q_proj.lora_A.default.weight, which has a gradient here, but the"),
         (optim.Adam(trainable(lora_model())), "got one without base_model"),
         (optim.Adagrad(trainable(model)), "got Adagrad"),
     ]:

@@ -148,6 +148,14 @@ def stack_update(stacks: Sequence[Stack], mixes: Tensor) -> None:
     _call(_C.stack_update, _stacks(stacks), mixes.data_ptr())
 
 
+def mixes(grams: Tensor, rows: Tensor, settings: Tensor) -> Tensor:
+    """`riemannion.algebra.mixes` in one kernel, from contiguous arguments, in float32."""
+    out = empty(grams, grams.shape)
+    pointers = rows.data_ptr(), settings.data_ptr(), out.data_ptr()
+    _call(_C.mixes, _matrix(grams.view(-1, grams.shape[-1])), *pointers)
+    return out
+
+
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     stacked = matrices.contiguous().flatten(0, 1)
     values, rows = stacked.new_empty(matrices.shape[:2]), stacked.new_empty(matrices.shape)
