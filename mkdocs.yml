@@ -24,6 +24,7 @@ nav:
   - Guide:
       - index.md
       - guide/documents.md
+      - guide/questions.md
       - guide/scale.md
       - guide/prediction.md
       - guide/embedding.md
@@ -42,6 +43,7 @@ nav:
       - studies/ops.md
       - studies/gpu.md
       - studies/scale.md
+      - studies/index-and-selection.md
       - studies/prediction.md
       - studies/embedding.md
       - studies/riemannion.md

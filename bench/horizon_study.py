@@ -24,6 +24,7 @@ from torch import Tensor, nn
 import gramtorch
 from bench import corpus, models, peers
 from gramtorch import predictors
+from gramtorch.passes.options import Settings
 from gramtorch.prediction.training import Recipe, open_fine_tuner
 from gramtorch.prediction.validation import LAMBDAS, preconditioner_of, validate
 from gramtorch.scores import subsets as sampling
@@ -70,9 +71,8 @@ def checkpoint_grams(
     model: nn.Module, docs: models.Docs, members: list[int], recipe: Recipe
 ) -> dict[int, Tensor]:
     """The Gram after 0, 8, 16, 32, ... steps of one more run, which is never scored."""
-    options = {"reduction": "mean", "loss_fn": None, "memory": None, "truncate": False}
     grams, precond = {}, preconditioner_of(recipe.optimizer)
-    with open_fine_tuner(model, docs, recipe, **options) as tuner:
+    with open_fine_tuner(model, docs, recipe, Settings()) as tuner:
         optimizers = tuner.optimizers()
         for step in range(recipe.steps // 2 + 1):
             if step == 0 or (step >= 8 and step.bit_count() == 1):

@@ -88,6 +88,10 @@ def causal_attention(
         return reference(q, k, v, packing, scale, window, cap)
     if kernels := layer_kernels_for(q):
         return _OnGpu.apply(q, k, v, kernels, (*packing.limits(q.device), scale, window, cap))
+    # A thread takes one key head of one document. If those are few, each query head gets a copy.
+    threads = torch.get_num_threads()
+    if threads > 1 and (len(packing.bounds) - 1) * k.shape[1] < 2 * threads and k.shape != q.shape:
+        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
     precise = (tensor.float().contiguous() for tensor in (q, k, v))
     return _OnCpu.apply(*precise, packing.cu_seqlens, scale).to(q.dtype)
 

@@ -6,11 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gramkernels import SlowPathWarning
     from gramtorch import adapters, anchoring, predictors
+    from gramtorch.analysis.explaining import explain
+    from gramtorch.analysis.reports import Report, heat_map
+    from gramtorch.analysis.selection import select
     from gramtorch.data.texts import encode
     from gramtorch.effective_ridge.controller import EffectiveRidge
     from gramtorch.hooks.callback import GramCallback
     from gramtorch.hooks.capture import capture
     from gramtorch.job.api import fit_preconditioner, gram, plan, ridge_scores, top_k, write_gram
+    from gramtorch.job.diagonal import SelfInfluence, self_influence
+    from gramtorch.job.index import Index
+    from gramtorch.job.indexing import build_index
     from gramtorch.job.planner import Plan
     from gramtorch.job.sinks import TopK
     from gramtorch.job.tokens import token_scores
@@ -28,20 +34,26 @@ if TYPE_CHECKING:
 _HOMES = {
     "EffectiveRidge": "effective_ridge.controller",
     "GramCallback": "hooks.callback",
+    "Index": "job.index",
     "LDS": "scores.lds",
     "NotLearnedWarning": "prediction.retraining",
     "Plan": "job.planner",
     "Preconditioner": "preconditioners.frozen",
     "Prediction": "prediction.forecast",
+    "Report": "analysis.reports",
     "RidgePath": "scores.ridge",
     "Riemannion": "optim.riemannion",
     "Runs": "prediction.runs",
+    "SelfInfluence": "job.diagonal",
     "SlowPathWarning": "passes.selfcheck",
     "TopK": "job.sinks",
+    "build_index": "job.indexing",
     "capture": "hooks.capture",
     "encode": "data.texts",
+    "explain": "analysis.explaining",
     "fit_preconditioner": "job.api",
     "gram": "job.api",
+    "heat_map": "analysis.reports",
     "lds": "scores.lds",
     "locally_optimal_init": "optim.start",
     "lora_pairs": "models.peft",
@@ -49,6 +61,8 @@ _HOMES = {
     "predict": "prediction.forecast",
     "retrain": "prediction.retraining",
     "ridge_scores": "job.api",
+    "select": "analysis.selection",
+    "self_influence": "job.diagonal",
     "token_scores": "job.tokens",
     "top_k": "job.api",
     "write_gram": "job.api",

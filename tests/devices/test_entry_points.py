@@ -59,6 +59,16 @@ ENTRY_POINTS = {
     "loss_fn": lambda m, _: gramtorch.gram(m, DOCS, loss_fn=own_loss),
     "host": lambda m, _: kept(m, "host"),
     "store": written,
+    "index": lambda m, path: gramtorch.gram(
+        m, gramtorch.build_index(path / "i", m, DOCS), DOCS[:2]
+    ),
+    "shortlist": lambda m, path: (
+        gramtorch.top_k(
+            m, gramtorch.build_index(path / "i", m, DOCS, project=32), DOCS[:2], 1
+        ).values
+    ),
+    "select": lambda m, _: gramtorch.select(m, DOCS, DOCS[:2], 2, lambda0=1).float(),
+    "self_influence": lambda m, _: gramtorch.self_influence(m, DOCS, details=True).scores,
     "top_k": lambda m, _: gramtorch.top_k(m, DOCS, DOCS[:2], 2).values,
     "ridge_scores": lambda m, _: gramtorch.ridge_scores(m, DOCS, [[0, 2], [1]]),
     "token_scores": lambda m, _: torch.cat(gramtorch.token_scores(m, DOCS, DOCS[0])),

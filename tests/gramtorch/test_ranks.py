@@ -24,7 +24,14 @@ DOCS, QUERIES = documents([9, 60, 2, 17, 24, 17, 5, 11, 8, 13]), documents([7, 1
 def results(folder):
     lora, full, gram = lora_model(), base_model(), gramtorch.gram
     gramtorch.write_gram(folder / "gram", lora, DOCS, QUERIES)
+    gramtorch.build_index(folder / "index", lora, DOCS[:7], precond="adam", memory="0.3MB")
+    index = gramtorch.build_index(folder / "index", lora, DOCS[7:])
+    sketched = gramtorch.build_index(folder / "sketched", lora, DOCS, project=64)
     return {
+        "an index": gram(lora, index, QUERIES),
+        "an index with itself": gram(lora, index),
+        "a shortlist": gramtorch.top_k(lora, sketched, QUERIES, 2).values,
+        "the diagonal": torch.stack(gramtorch.self_influence(lora, DOCS, details=True)),
         "in memory": gram(lora, DOCS),
         "full weights": gram(full, DOCS),
         "an idle rank": gram(full, DOCS[:2], precond="adam"),

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from gramtorch.cli import options as o
-from gramtorch.cli import outputs, terminal
+from gramtorch.cli import outputs
 
 app = typer.Typer(
     help="Which documents help or hurt which: exact Grams of per-document gradients.",
@@ -20,6 +20,7 @@ app = typer.Typer(
 
 
 @app.command()
+@o.command
 def demo(
     out: Annotated[
         Path | None, Option(help="A new folder for the results.", show_default="gramkernels-demo")
@@ -27,16 +28,15 @@ def demo(
     model: Annotated[str, Option(help=o.MODEL_HELP)] = "HuggingFaceTB/SmolLM2-135M",
 ) -> None:
     """Score a bundled corpus: which documents gain from training on a few of them?"""
-    with terminal.plain_errors():
-        from gramtorch.cli.demo import run
+    from gramtorch.cli.demo import run
 
-        run(model, out)
+    run(model, out)
 
 
 @app.command()
+@o.command
 def gram(
-    model: o.Model,
-    docs: o.Docs,
+    *,
     out: Annotated[
         Path | None, Option(help="The file to write: safetensors, .json or .csv.")
     ] = None,
@@ -44,112 +44,175 @@ def gram(
         int | None, Option(min=0, help="Print this document's tokens, with the scored ones marked.")
     ] = None,
     queries: Annotated[Path | None, Option(help="Documents for the columns.")] = None,
-    query_loss_on: Annotated[
-        Literal["assistant", "last", "all"] | None,
-        Option(help="Which tokens of the queries to score.", show_default="as --loss-on"),
-    ] = None,
+    query_loss_on: o.QueryLossOn = None,
     top: Annotated[
         int | None, Option(min=1, help="Save only so many best documents for each query.")
     ] = None,
-    precond: Annotated[
-        str,
-        Option(
-            help="identity, adam, muon, riemannion, ekfac, a saved preconditioner, "
-            "or a Trainer checkpoint's folder."
-        ),
-    ] = "identity",
-    loss_on: o.LossOn = "assistant",
-    no_eos: o.NoEos = False,
-    reduction: o.Reduction = "mean",
-    beta: o.Beta = None,
-    cosine: Annotated[bool, Option("--cosine", help="Normalise by the norms.")] = False,
-    truncate: o.Truncate = False,
-    full: o.Full = False,
-    rank: o.Rank = 16,
-    seed: o.Seed = 0,
-    dtype: o.Dtype = "float32",
-    precision: o.Precision = None,
-    quantize: o.Quantize = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    memory: o.Memory = None,
+    diagonal: Annotated[
+        bool, Option("--diagonal", help="Save only each document's self-influence and loss.")
+    ] = False,
+    checkpoints: o.Checkpoints = None,
     store: o.Store = None,
-    storage: Annotated[
-        Literal["bfloat16"] | None, Option(help="Round the gradients that wait in shards.")
-    ] = None,
-    project: Annotated[
-        int | None, Option(min=1, max=1 << 30, help="Dimensions of a random projection: not exact.")
-    ] = None,
-    timeout: Annotated[
-        float, Option(min=1, max=1e7, help="Seconds to wait for another rank.")
-    ] = 600,
+    scoring: o.Scoring,
+    source: o.Source,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Compute the Gram of a model's gradients on documents, and save it."""
-    with terminal.plain_errors():
-        outputs.check(out, overwrite, table=top is not None)
-        if out is None and show is None:
-            raise ValueError("--out: expected a file to write, got none")
-        if queries is None and (top or query_loss_on):
-            raise ValueError(
-                f"{'--top' if top else '--query-loss-on'}: expected --queries too, got none"
-            )
-        from gramtorch.cli import records
-
-        sources = {"docs": records.read(docs)}
-        if queries is not None:
-            sources["queries"] = records.read(queries)
-        from gramtorch.cli import compute, inputs
-
-        choice = inputs.Choice(model, rank, seed, dtype, device, device_map, quantize, full)
-        encoding = inputs.Encoding(loss_on, not no_eos, truncate, query_loss_on)
-        if out is None:
-            with inputs.open_inputs(choice, sources, encoding, show=show):
-                return
-        options = compute.JobOptions(
-            precond=precond,
-            reduction=reduction,
-            beta=beta,
-            cosine=cosine,
-            truncate=truncate,
-            precision=precision,
-            memory=memory,
-            store=store,
-            storage=storage,
-            project=project,
-            seed=seed,
-            timeout=timeout,
+    outputs.check(out, overwrite, table=top is not None or diagonal)
+    if out is None and show is None:
+        raise ValueError("--out: expected a file to write, got none")
+    if queries is None and (top or query_loss_on):
+        raise ValueError(
+            f"{'--top' if top else '--query-loss-on'}: expected --queries too, got none"
         )
-        compute.run(
-            choice, sources, encoding, options, out, top=top, show=show, overwrite=overwrite
-        )
+    options = scoring.options(source, checkpoints=checkpoints, store=store)
+    others = options.keys() & {"cosine", "storage", "project", "store"} | (
+        {"queries"} if queries else set()
+    )
+    if diagonal and others:
+        raise ValueError(f"--diagonal: expected no --{min(others)} beside it, got both")
+    from gramtorch.cli import records
+
+    files = records.read_all(source.docs, queries)
+    from gramtorch.cli import compute
+
+    with compute.open_task(source, files, options, query_loss_on, show=show) as task:
+        if out is not None and diagonal:
+            compute.save_diagonal(task, out, overwrite)
+        elif out is not None:
+            compute.save_gram(task, out, top, overwrite)
 
 
 @app.command()
+@o.command
+def index(
+    *,
+    out: Annotated[Path, Option(help="The index's folder. If it has one, DOCS are added to that.")],
+    scoring: o.Scoring,
+    source: o.Source,
+) -> None:
+    """Keep the documents' gradients, so that later queries need no pass over them."""
+    from gramtorch.cli import records
+
+    files = records.read_all(source.docs)
+    from gramtorch.cli import asking, compute
+
+    with compute.open_task(source, files, scoring.options(source)) as task:
+        asking.index(task, out)
+
+
+@app.command()
+@o.command
+def query(
+    *,
+    queries: o.Queries,
+    query_loss_on: o.QueryLossOn = None,
+    top: Annotated[
+        int | None,
+        Option(min=1, help="How many helpful and harmful documents to list.", show_default="5"),
+    ] = None,
+    out: Annotated[Path | None, Option(help="Save them, with their text (JSON or CSV).")] = None,
+    report: Annotated[
+        Path | None, Option(help="Save an HTML page with their tokens coloured.")
+    ] = None,
+    checkpoints: o.Checkpoints = None,
+    scoring: o.Scoring,
+    source: o.Source,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """List the documents that help and hurt each query most. DOCS may be an index."""
+    outputs.check(out, overwrite, table=True)
+    outputs.check_ending(report, overwrite, outputs.PAGES)
+    from gramtorch.cli import records
+
+    files = records.read_all(source.docs, queries)
+    from gramtorch.cli import asking, compute
+
+    options, count = scoring.options(source, checkpoints=checkpoints), len(files["docs"])
+    outputs.check_top(top, count)
+    with compute.open_task(source, files, options, query_loss_on) as task:
+        asking.query(task, top or min(5, count), out, report, overwrite)
+
+
+@app.command()
+@o.command
+def select(
+    *,
+    queries: o.Queries,
+    query_loss_on: o.QueryLossOn = None,
+    top: Annotated[int, Option(min=1, help="How many documents to choose.")],
+    out: Annotated[Path, Option(help="The data file to write: .jsonl, .json or .parquet.")],
+    lambda0: Annotated[
+        float | None, Option(help="Discount redundant documents with this ridge, such as 1.")
+    ] = None,
+    checkpoints: o.Checkpoints = None,
+    store: o.Store = None,
+    scoring: o.Scoring,
+    source: o.Source,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Write the documents that most help the queries to a file that is ready to train on."""
+    outputs.check_ending(out, overwrite, outputs.DATA)
+    from gramtorch.cli import records
+
+    files = records.read_all(source.docs, queries)
+    outputs.check_top(top, len(files["docs"]))
+    outputs.check_rows(out, (record.row for record in files["docs"]))
+    from gramtorch.cli import asking, compute
+
+    options = scoring.options(source, checkpoints=checkpoints, store=store)
+    with compute.open_task(source, files, options, query_loss_on) as task:
+        asking.select(task, top, lambda0, out, overwrite)
+
+
+@app.command()
+@o.command
 def ridge(
-    file: Annotated[Path, Argument(help="A Gram file.", exists=True, dir_okay=False)],
+    file: o.GramFile,
     subset: o.Subset = None,
     ids: o.Ids = None,
     lambda0: Annotated[float, Option(help="The ridge, in mean eigenvalues.")] = 40.0,
     top: o.Top = 10,
-    docs: Annotated[Path | None, Option(help="The documents, to show their text.")] = None,
+    docs: o.Texts = None,
+    queries: Annotated[
+        Path | None,
+        Option(
+            help="A Gram file of the same documents with queries, to score those.",
+            exists=True,
+            dir_okay=False,
+        ),
+    ] = None,
     plot: Annotated[Path | None, Option(help="Save a plot of the path (PNG, SVG, PDF).")] = None,
     out: o.Table = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """List who gains and who loses from training on a subset, along the ridge path."""
-    with terminal.plain_errors():
-        outputs.check_plot(plot, overwrite)
-        outputs.check(out, overwrite, table=True)
-        from gramtorch.cli import scores
+    outputs.check_ending(plot, overwrite, outputs.PLOTS)
+    outputs.check(out, overwrite, table=True)
+    from gramtorch.cli import scores
 
-        scores.run(file, (subset, ids), lambda0, top, docs, plot, out)
+    scores.run(file, (subset, ids), lambda0, top, docs, queries, plot, out)
 
 
 @app.command()
+@o.command
+def report(
+    file: o.GramFile,
+    out: Annotated[Path, Option(help="The HTML file to write.")],
+    docs: o.Texts = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Draw a Gram as a heat map, with similar documents next to each other."""
+    outputs.check_ending(out, overwrite, outputs.PAGES)
+    from gramtorch.cli import scores
+
+    scores.draw(file, docs, out, overwrite)
+
+
+@app.command()
+@o.command
 def predict(
-    model: o.Model,
-    docs: o.Docs,
+    *,
     subset: o.Subset = None,
     ids: o.Ids = None,
     optimizer: o.Optimizer = "adam",
@@ -158,39 +221,20 @@ def predict(
     budget: o.Budget = 0.125,
     top: o.Top = 10,
     out: o.Table = None,
-    loss_on: o.LossOn = "assistant",
-    no_eos: o.NoEos = False,
-    reduction: o.Reduction = "mean",
-    beta: o.Beta = None,
-    truncate: o.Truncate = False,
-    full: o.Full = False,
-    rank: o.Rank = 16,
-    seed: o.Seed = 0,
-    dtype: o.Dtype = "float32",
-    precision: o.Precision = None,
-    quantize: o.Quantize = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    memory: o.Memory = None,
+    source: o.Source,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Predict every document's change of loss, in nats, from a fine-tune on a subset."""
-    with terminal.plain_errors():
-        outputs.check(out, overwrite, table=True)
-        from gramtorch.cli import forecast as f
+    outputs.check(out, overwrite, table=True)
+    from gramtorch.cli import forecast as f
 
-        choice = f.Choice(model, rank, seed, dtype, device, device_map, quantize, full)
-        options = f.PassOptions(
-            reduction=reduction, beta=beta, memory=memory, truncate=truncate, precision=precision
-        )
-        encoding, recipe = f.Encoding(loss_on, not no_eos, truncate), f.Recipe(optimizer, lr, steps)
-        f.predict(f.Run(choice, docs, encoding, recipe, budget, options), (subset, ids), top, out)
+    f.predict(f.Run(source, f.Recipe(optimizer, lr, steps), budget), (subset, ids), top, out)
 
 
 @app.command()
+@o.command
 def validate(
-    model: o.Model,
-    docs: o.Docs,
+    *,
     optimizer: o.Optimizer = "adam",
     lr: o.Rate = 1e-4,
     steps: o.Steps = 16,
@@ -207,36 +251,18 @@ def validate(
         Option(help="A new folder for the results.", show_default="gramkernels-validation"),
     ] = None,
     store: o.Store = None,
-    loss_on: o.LossOn = "assistant",
-    no_eos: o.NoEos = False,
-    reduction: o.Reduction = "mean",
-    beta: o.Beta = None,
-    truncate: o.Truncate = False,
-    full: o.Full = False,
-    rank: o.Rank = 16,
-    seed: o.Seed = 0,
-    dtype: o.Dtype = "float32",
-    precision: o.Precision = None,
-    quantize: o.Quantize = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    memory: o.Memory = None,
+    source: o.Source,
 ) -> None:
     """Retrain on random subsets, and score each way of predicting the result."""
-    with terminal.plain_errors():
-        folder = outputs.new_folder(out, "gramkernels-validation")
-        from gramtorch.cli import forecast as f
+    folder = outputs.new_folder(out, "gramkernels-validation")
+    from gramtorch.cli import forecast as f
 
-        choice = f.Choice(model, rank, seed, dtype, device, device_map, quantize, full)
-        options = f.PassOptions(
-            reduction=reduction, beta=beta, memory=memory, truncate=truncate, precision=precision
-        )
-        encoding, recipe = f.Encoding(loss_on, not no_eos, truncate), f.Recipe(optimizer, lr, steps)
-        run = f.Run(choice, docs, encoding, recipe, budget, options)
-        f.validate(run, f.Trial(runs, size, protocol, store), folder)
+    run = f.Run(source, f.Recipe(optimizer, lr, steps), budget)
+    f.validate(run, f.Trial(runs, size, protocol, store), folder)
 
 
 @app.command()
+@o.command
 def info() -> None:
     """Show the versions, and which back ends are live."""
     from gramtorch.cli import installation

@@ -6,72 +6,114 @@ from contextlib import contextmanager
 from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 import gramkernels
 from gramtorch.cli import outputs, terminal
-from gramtorch.cli.inputs import Encoding, open_inputs
+from gramtorch.cli.inputs import Inputs, open_inputs
+from gramtorch.cli.options import Source
 from gramtorch.cli.records import Record, fingerprint, ids_of
 from gramtorch.job import api
-from gramtorch.job.options import JobOptions
-from gramtorch.models.loading import Choice
+from gramtorch.job.diagonal import self_influence
+from gramtorch.job.index import Index
+from gramtorch.job.options import JobSettings
 
 # The options that a result depends on, which a Gram file records.
-_RECORDED = {"precond", "reduction", "beta", "cosine", "precision", "storage", "project", "seed"}
+RECORDED = "precond", "reduction", "beta", "cosine", "precision", "storage", "project", "seed"
 
 
-def run(
-    choice: Choice,
-    sources: dict[str, list[Record]],
-    encoding: Encoding,
-    options: JobOptions,
-    out: Path,
+class Task(NamedTuple):
+    """A command's loaded inputs, on one rank."""
+
+    inputs: Inputs
+    records: dict[str, list[Record]]  # "docs", and maybe "queries"
+    options: Any
+    first: bool  # whether this rank writes and speaks
+    ranks: int
+
+    def ids(self, source: str) -> list[str]:
+        return ids_of(record.id for record in self.records[source])
+
+    @contextmanager
+    def watched(self) -> Iterator[Any]:
+        """Yield the job's options with a progress bar."""
+        share = -(-sum(map(len, self.records.values())) // self.ranks)
+        with terminal.progress_bar(share, hidden=not self.first) as advance:
+            yield self.options | {"progress": advance}
+
+
+@contextmanager
+def open_task(
+    source: Source,
+    records: dict[str, list[Record]],
+    options: Any,
+    query_loss_on: str | None = None,
     *,
-    top: int | None = None,
     show: int | None = None,
-    overwrite: bool = False,
-) -> None:
-    """Save the Gram of `sources`, which has "docs" and maybe "queries", or each query's `top`."""
+) -> Iterator[Task]:
     with (
         _ranks(options.get("timeout", 600)) as (rank, size),
-        open_inputs(choice, sources, encoding, show=show, quiet=rank > 0) as inputs,
+        open_inputs(source, records, query_loss_on, show=show, quiet=rank > 0) as inputs,
     ):
-        model, docs, queries, facts = inputs
-        facts |= {name: value for name, value in options.items() if name in _RECORDED}
-        facts["gramkernels"] = version("gramkernels")
-        facts["backend"] = gramkernels.backend_for(
-            next(p for p in model.parameters() if p.requires_grad)
-        )
-        for name, own in sources.items():
-            facts[name] = {"sha256": fingerprint(own), "ids": [record.id for record in own]}
-        rows, cols = ids_of(facts["docs"]["ids"]), ids_of(facts[list(sources)[-1]]["ids"])
-        share = -(-sum(map(len, sources.values())) // size)
-        with terminal.progress_bar(share, hidden=rank > 0) as advance:
-            options = options | {"progress": advance}
-            if top is not None and queries is not None:
-                best = api.top_k(model, docs, queries, top, **options)
-                lists = zip(cols, best.indices.tolist(), best.values.tolist(), strict=True)
-                found = (
-                    (query, place, i, rows[i], score)
-                    for query, indices, scores in lists
-                    for place, (i, score) in enumerate(zip(indices, scores, strict=True), 1)
-                )
-                if rank == 0:
-                    outputs.write_table(
-                        out, ["query", "rank", "doc", "id", "score"], found, overwrite
-                    )
-            elif outputs.is_table(out):
-                gram = api.gram(model, docs, queries, **options)
-                if rank == 0:
-                    outputs.write_matrix(out, rows, cols, gram.tolist(), overwrite)
-            else:
-                api.write_gram(
-                    out, model, docs, queries, overwrite=overwrite, facts=facts, **options
-                )
-    if rank == 0:
+        inputs.facts["seed"] = source.seed
+        yield Task(inputs, records, options, rank == 0, size)
+
+
+def save_gram(task: Task, out: Path, top: int | None = None, overwrite: bool = False) -> None:
+    """Save the Gram, or each query's `top`."""
+    model, docs, queries, *_ = task.inputs
+    rows, cols = task.ids("docs"), task.ids(list(task.records)[-1])
+    with task.watched() as options:
+        if top is not None and queries is not None:
+            best = api.top_k(model, docs, queries, top, **options)
+            lists = zip(cols, best.indices.tolist(), best.values.tolist(), strict=True)
+            found = (
+                (query, place, i, rows[i], score)
+                for query, indices, scores in lists
+                for place, (i, score) in enumerate(zip(indices, scores, strict=True), 1)
+            )
+            if task.first:
+                outputs.write_table(out, ["query", "rank", "doc", "id", "score"], found, overwrite)
+        elif outputs.is_table(out):
+            gram = api.gram(model, docs, queries, **options)
+            if task.first:
+                outputs.write_matrix(out, rows, cols, gram.tolist(), overwrite)
+        else:
+            facts = _facts(task)
+            api.write_gram(out, model, docs, queries, overwrite=overwrite, facts=facts, **options)
+    if task.first:
         what = f"each query's top {top}" if top else f"a {len(rows)} × {len(cols)} Gram"
         terminal.say(f"Saved {what} to {out}")
+
+
+def save_diagonal(task: Task, out: Path, overwrite: bool) -> None:
+    with task.watched() as options:
+        scores, losses = self_influence(*task.inputs[:2], details=True, **options)
+    if task.first:
+        rows = zip(
+            range(len(scores)), task.ids("docs"), scores.tolist(), losses.tolist(), strict=True
+        )
+        outputs.write_table(out, ["doc", "id", "self_influence", "loss"], rows, overwrite)
+        terminal.say(f"Saved every document's self-influence and loss to {out}")
+
+
+def _facts(task: Task) -> dict[str, Any]:
+    model, docs, _, facts, _ = task.inputs
+    facts = {name: getattr(JobSettings(), name) for name in RECORDED} | facts
+    facts |= {name: value for name, value in task.options.items() if name in RECORDED}
+    if folders := task.options.get("checkpoints"):
+        facts |= {"checkpoints": list(map(str, folders)), "precond": task.options.get("precond")}
+    elif isinstance(docs, Index):
+        facts |= docs.options | {"precond": docs.precond.kind, "loss_on": None, "eos": None}
+    facts["gramkernels"] = version("gramkernels")
+    facts["backend"] = gramkernels.backend_for(
+        next(p for p in model.parameters() if p.requires_grad)
+    )
+    for name, own in task.records.items():
+        facts[name] = {"sha256": fingerprint(own), "ids": [record.id for record in own]}
+    return facts
 
 
 @contextmanager

@@ -7,9 +7,8 @@ import time
 from pathlib import Path
 
 from gramtorch.cli import compute, outputs, plots, records, scores, terminal
-from gramtorch.cli.inputs import Encoding
+from gramtorch.cli.options import Source
 from gramtorch.files.gramfile import GramFile
-from gramtorch.models.loading import Choice
 
 CORPUS = Path(__file__).with_name("corpus.jsonl")
 SUBSET = [0, 1, 2, 3]
@@ -27,8 +26,9 @@ def run(model: str, out: Path | None) -> None:
     start = time.perf_counter()
     out.mkdir(parents=True, exist_ok=True)
     # An end token that every text shares would outweigh the topics.
-    encoding, file = Encoding(eos=False), out / "gram.safetensors"
-    compute.run(Choice(model), {"docs": docs}, encoding, {"precond": "adam"}, file)
+    source, file = Source(model, CORPUS, no_eos=True), out / "gram.safetensors"
+    with compute.open_task(source, {"docs": docs}, {"precond": "adam"}) as task:
+        compute.save_gram(task, file)
     result = GramFile.load(file)
     seconds = time.perf_counter() - start
     kernels = {"cpu": "the C++ kernels", "triton": "the Triton kernels"}

@@ -7,9 +7,8 @@ from rich.console import Console
 
 import gramtorch
 from gramtorch.cli import outputs, plots, records, scores, terminal
-from gramtorch.cli.inputs import Encoding, open_inputs
-from gramtorch.models.loading import Choice
-from gramtorch.passes.options import PassOptions
+from gramtorch.cli.inputs import open_inputs
+from gramtorch.cli.options import Source
 from gramtorch.prediction import validation
 from gramtorch.prediction.training import Recipe
 from gramtorch.prediction.validation import Horizon
@@ -19,20 +18,17 @@ from gramtorch.scores import subsets
 class Run(NamedTuple):
     """What both commands are told: a model, its documents, and the run to predict."""
 
-    choice: Choice
-    file: Path
-    encoding: Encoding
+    source: Source
     recipe: Recipe
     budget: float
-    options: PassOptions
 
 
 def predict(run: Run, wanted: scores.Wanted, top: int, out: Path | None) -> None:
-    docs, recipe = records.read(run.file), run.recipe
+    docs, recipe = records.read(run.source.docs), run.recipe
     ids = records.ids_of(record.id for record in docs)
     subset = scores.select(wanted, ids)
     with (
-        open_inputs(run.choice, {"docs": docs}, run.encoding) as inputs,
+        open_inputs(run.source, {"docs": docs}) as inputs,
         Console(stderr=True).status("Predicting"),
     ):
         found = gramtorch.predict(
@@ -44,7 +40,7 @@ def predict(run: Run, wanted: scores.Wanted, top: int, out: Path | None) -> None
             steps=recipe.steps,
             budget=run.budget,
             details=True,
-            **run.options,
+            **run.source.options(),
         )
     terminal.say(
         f"Loss changes in nats after {recipe.steps} steps of {recipe.optimizer} "
@@ -63,17 +59,17 @@ class Trial(NamedTuple):
 
 
 def validate(run: Run, trial: Trial, folder: Path) -> None:
-    docs, recipe = records.read(run.file), run.recipe
+    docs, recipe = records.read(run.source.docs), run.recipe
     size = trial.size or min(max(len(docs) // 8, 1), 8)
     if len(docs) < size + 3:
         raise ValueError(
-            f"{run.file}: expected at least {size + 3} documents, to rank three outside a "
+            f"{run.source.docs}: expected at least {size + 3} documents, to rank three outside a "
             f"subset of {size}, got {len(docs)}"
         )
     if trial.protocol == "trak" and trial.runs < 6:
         raise ValueError(f"--runs: expected at least 6 for this protocol, got {trial.runs}")
-    chosen = subsets.sample(len(docs), trial.runs, size, run.choice.seed)
-    with open_inputs(run.choice, {"docs": docs}, run.encoding) as (model, tokens, _, _):
+    chosen = subsets.sample(len(docs), trial.runs, size, run.source.seed)
+    with open_inputs(run.source, {"docs": docs}) as (model, tokens, *_):
         with terminal.progress_bar(trial.runs, "Retraining") as advance:
             runs = gramtorch.retrain(
                 model,
@@ -84,11 +80,16 @@ def validate(run: Run, trial: Trial, folder: Path) -> None:
                 steps=recipe.steps,
                 store=trial.store,
                 details=True,
-                **run.options | {"progress": advance},
+                **run.source.options() | {"progress": advance},
             )
         with Console(stderr=True).status("Predicting"):
             horizons = validation.validate(
-                model, tokens, runs, budget=run.budget, protocol=trial.protocol, **run.options
+                model,
+                tokens,
+                runs,
+                budget=run.budget,
+                protocol=trial.protocol,
+                **run.source.options(),
             )
     if not horizons:
         raise ValueError(f"--lr: expected runs that stay finite, got none at {recipe.lr:g}")

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.text import Text
 
+from gramtorch.analysis.text import spelt
 from gramtorch.cli import terminal
+from gramtorch.cli.options import Source
 from gramtorch.cli.records import Record
 from gramtorch.data import documents, rows
 from gramtorch.data.documents import DocumentError
@@ -35,15 +37,6 @@ _PARTS = {
 _NOUNS = {"tokens": "tokenised rows", "tokenised pair": "pairs", "completion": "prompts"}
 
 
-class Encoding(NamedTuple):
-    """How records become documents."""
-
-    loss_on: str = "assistant"
-    eos: bool = True
-    truncate: bool = False
-    query_loss_on: str | None = None
-
-
 class Encoded(Sequence[dict[str, Any]]):
     """Records that are tokenised when they are read, so that their tokens are never all held."""
 
@@ -54,21 +47,23 @@ class Encoded(Sequence[dict[str, Any]]):
         return len(self._records)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._encoder(self._records[index].fields)
+        record = self._records[index]
+        return self._encoder(record.fields) | ({"id": record.id} if record.id else {})
 
 
 class Inputs(NamedTuple):
     model: Any
-    docs: Encoded
+    docs: Any  # `Encoded`, or an `Index`
     queries: Encoded | None
     facts: dict[str, Any]  # what a Gram file records about them
+    processor: Any  # None if no row has text
 
 
 @contextmanager
 def open_inputs(
-    choice: Choice,
+    source: Source,
     sources: Mapping[str, Sequence[Record]],
-    encoding: Encoding,
+    query_loss_on: str | None = None,
     *,
     show: int | None = None,
     quiet: bool = False,
@@ -83,18 +78,18 @@ def open_inputs(
         raise ValueError(
             f"--show: expected a document from 0 to {len(sources['docs']) - 1}, got {show}"
         )
+    choice = Choice(source.model, **{name: getattr(source, name) for name in Choice._fields[1:]})
     model, facts = loading.load(choice)
+    index, eos = getattr(sources["docs"], "source", None), not source.no_eos
+    facts |= {"loss_on": source.loss_on, "eos": eos, "truncate": source.truncate}
+    facts["query_loss_on"] = query_loss_on
     fields = [record.fields for own in sources.values() for record in own]
     texts = show is not None or any("token" not in str(rows.form_of(row)) for row in fields)
     images = any("images" in row and "input_ids" not in row for row in fields)
     processor = loading.load_processor(facts, images=images) if texts else None
-    limit = Limit(structure.limits(model).context, encoding.truncate)
-    docs = Encoded(
-        Encoder(processor, encoding.loss_on, encoding.eos, model, limit), sources["docs"]
-    )
-    for_queries = Encoder(
-        processor, encoding.query_loss_on or encoding.loss_on, False, model, limit
-    )
+    limit = Limit(structure.limits(model).context, source.truncate)
+    docs = index or Encoded(Encoder(processor, source.loss_on, eos, model, limit), sources["docs"])
+    for_queries = Encoder(processor, query_loss_on or source.loss_on, False, model, limit)
     queries = Encoded(for_queries, sources["queries"]) if "queries" in sources else None
     if not quiet:
         if "fresh_adapter" in facts:
@@ -103,15 +98,20 @@ def open_inputs(
                 "For the gradients of its own weights, pass --full."
             )
         ending = " Queries are scored as written." if queries else ""
-        terminal.say(f"Scoring {_describe(model, sources['docs'], encoding)}.{ending}")
+        what = (
+            f"the {len(index)} documents of an index"
+            if index
+            else _describe(model, sources["docs"], source)
+        )
+        terminal.say(f"Scoring {what}.{ending}")
     try:
         if show is not None:
-            _show(model, processor, docs, show, encoding.truncate)
-        yield Inputs(model, docs, queries, facts | encoding._asdict())
+            _show(model, processor, docs, show, source.truncate)
+        yield Inputs(model, docs, queries, facts, processor)
     except DocumentError as error:
         raise ValueError(f"{sources[error.source][error.index].place}: {error}") from None
     except MismatchError as error:
-        if not (encoding.eos and "documents" in str(error)):
+        if not (eos and str(error).startswith("store") and "documents" in str(error)):
             raise
         raise ValueError(
             f"{error} If version 0.2.0 made it, its texts had no end token: "
@@ -119,7 +119,7 @@ def open_inputs(
         ) from None
 
 
-def _describe(model: Any, records: Sequence[Record], encoding: Encoding) -> str:
+def _describe(model: Any, records: Sequence[Record], source: Source) -> str:
     head, parts = interface_of(model).head, []
     forms = Counter(str(rows.form_of(record.fields)) for record in records)
     for form, count in forms.items():
@@ -130,9 +130,9 @@ def _describe(model: Any, records: Sequence[Record], encoding: Encoding) -> str:
         if "pair" in form:
             loss = "DPO's loss" if head == "causal" else "the reward model's loss"
         elif head == "causal" and form != "tokens":
-            what = _PARTS["all" if form == "text" else encoding.loss_on][form != "chat"] + what
+            what = _PARTS["all" if form == "text" else source.loss_on][form != "chat"] + what
             if form in ("text", "completion"):
-                what += ", with the end token" if encoding.eos else ", with no end token added"
+                what += ", with no end token added" if source.no_eos else ", with the end token"
         parts.append(f"{loss} on {what}")
     return "; ".join(parts)
 
@@ -156,7 +156,7 @@ def _show(model: Any, processor: Any, docs: Encoded, index: int, truncate: bool)
         scored[0] = False
     line, marks = Text(), itertools.chain(scored, itertools.repeat(False))
     for mark, run in itertools.groupby(zip(ids, marks, strict=False), lambda pair: pair[1]):
-        words = "·".join(terminal.spelt(tokenizer.decode([token])) for token, _ in run)
+        words = "·".join(spelt(tokenizer.decode([token])) for token, _ in run)
         line.append(f"⟦{words}⟧" if mark else words, "bold green" if mark else None)
     ending = (
         f"Its label is {labels}."

@@ -1,49 +1,151 @@
 """Arguments and options that several commands have."""
 
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-MODEL_HELP = "A hub name or a folder: a PEFT adapter, or a model, which gets a fresh adapter."
-DOCS_HELP = "JSON Lines, JSON, CSV, Parquet, text, or a data set: a folder or NAME:CONFIG@SPLIT."
+from gramtorch.cli import terminal
 
-Model = Annotated[str, Argument(help=MODEL_HELP)]
-Docs = Annotated[Path, Argument(help=DOCS_HELP)]
+MODEL_HELP = "A hub name or a folder: a PEFT adapter, or a model, which gets a fresh adapter."
+DOCS_HELP = (
+    "JSON Lines, JSON, CSV, Parquet, text, an index, or a data set: a folder or NAME:CONFIG@SPLIT."
+)
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """Spread each parameter that is a dataclass into its fields, and report bad input plainly."""
+    own = inspect.signature(function).parameters
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)
+    }
+    spread = [
+        part.replace(kind=part.KEYWORD_ONLY)
+        for name, whole in own.items()
+        for part in (
+            inspect.signature(groups[name]).parameters.values() if name in groups else [whole]
+        )
+    ]
+
+    @functools.wraps(function)
+    def run(**values: Any) -> None:
+        made = {
+            name: kind(**{field.name: values.pop(field.name) for field in fields(kind)})
+            for name, kind in groups.items()
+        }
+        with terminal.plain_errors():
+            function(**values, **made)
+
+    vars(run)["__signature__"] = inspect.Signature(spread)
+    run.__annotations__ = {part.name: part.annotation for part in spread}
+    return run
+
+
+def _changed(group: Any, *names: str) -> dict[str, Any]:
+    """Return the options that are not at their defaults, which leaves an index its own."""
+    values = {name: getattr(group, name) for name in names}
+    return {name: value for name, value in values.items() if value != getattr(type(group), name)}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model and its documents, and how they are loaded."""
+
+    model: Annotated[str, Argument(help=MODEL_HELP)]
+    docs: Annotated[Path, Argument(help=DOCS_HELP)]
+    loss_on: Annotated[
+        Literal["assistant", "last", "all"],
+        Option(
+            help="Score completions and each of the assistant's turns, the last one, or all tokens."
+        ),
+    ] = "assistant"
+    no_eos: Annotated[
+        bool, Option("--no-eos", help="Add no end token to texts and completions.")
+    ] = False
+    reduction: Annotated[
+        Literal["mean", "sum"], Option(help="Take the mean or the sum over tokens.")
+    ] = "mean"
+    beta: Annotated[
+        float | None, Option(help="The β of DPO's loss on pairs.", show_default="0.1")
+    ] = None
+    truncate: Annotated[
+        bool, Option("--truncate", help="Cut documents to the model's context.")
+    ] = False
+    full: Annotated[
+        bool, Option("--full", help="Take all the weights of a model with no adapter.")
+    ] = False
+    rank: Annotated[int, Option(min=1, max=8192, help="The rank of a fresh adapter.")] = 16
+    seed: Annotated[
+        int, Option(min=-(2**63), max=2**63 - 1, help="The seed of all that is random.")
+    ] = 0
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"], Option(help="The type of the base model.")
+    ] = "float32"
+    precision: Annotated[
+        Literal["float32"] | None,
+        Option(help="Compute in float32, while 16-bit weights stay 16-bit."),
+    ] = None
+    quantize: Annotated[
+        Literal["nf4", "nf4-double", "fp4", "int8"] | None,
+        Option(help="Quantise the base model with bitsandbytes, as QLoRA does."),
+    ] = None
+    device: Annotated[str | None, Option(show_default="a GPU if there is one")] = None
+    device_map: Annotated[
+        Literal["auto", "balanced", "balanced_low_0", "sequential"] | None,
+        Option(help="Split the model over the devices."),
+    ] = None
+    memory: Annotated[
+        str | None, Option(help="A budget such as 4GiB.", show_default="70% of what is free")
+    ] = None
+
+    def options(self) -> Any:
+        """Return the `PassOptions`."""
+        return _changed(self, "reduction", "beta", "truncate", "precision", "memory")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What becomes of the gradients."""
+
+    precond: Annotated[
+        str | None,
+        Option(
+            help="identity, adam, muon, riemannion, ekfac, a saved preconditioner, "
+            "or a Trainer checkpoint's folder.",
+            show_default="identity, or that of the index or of each checkpoint",
+        ),
+    ] = None
+    cosine: Annotated[bool, Option("--cosine", help="Normalise by the norms.")] = False
+    storage: Annotated[
+        Literal["bfloat16"] | None, Option(help="Round the gradients that wait in shards.")
+    ] = None
+    project: Annotated[
+        int | None, Option(min=1, max=1 << 30, help="Dimensions of a random projection.")
+    ] = None
+    timeout: Annotated[float, Option(min=1, max=1e7, help="Seconds to wait for another rank.")] = (
+        600
+    )
+
+    def options(self, source: Source, **more: Any) -> Any:
+        """Return the options of a job, with those of `more` that are set."""
+        own = _changed(self, "precond", "cosine", "storage", "project", "timeout")
+        own |= {"seed": source.seed} if self.project else {}
+        return source.options() | own | {name: value for name, value in more.items() if value}
+
+
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output file.")]
-Reduction = Annotated[Literal["mean", "sum"], Option(help="Take the mean or the sum over tokens.")]
-Truncate = Annotated[bool, Option("--truncate", help="Cut documents to the model's context.")]
-LossOn = Annotated[
-    Literal["assistant", "last", "all"],
-    Option(
-        help="Score completions and each of the assistant's turns, the last one, or all tokens."
-    ),
+Queries = Annotated[Path, Option(help="The documents to explain, in a file like DOCS.")]
+QueryLossOn = Annotated[
+    Literal["assistant", "last", "all"] | None,
+    Option(help="Which tokens of the queries to score.", show_default="as --loss-on"),
 ]
-NoEos = Annotated[bool, Option("--no-eos", help="Add no end token to texts and completions.")]
-Beta = Annotated[float | None, Option(help="The β of DPO's loss on pairs.", show_default="0.1")]
-Full = Annotated[bool, Option("--full", help="Take all the weights of a model with no adapter.")]
-Quantize = Annotated[
-    Literal["nf4", "nf4-double", "fp4", "int8"] | None,
-    Option(help="Quantise the base model with bitsandbytes, as QLoRA does."),
-]
-DeviceMap = Annotated[
-    Literal["auto", "balanced", "balanced_low_0", "sequential"] | None,
-    Option(help="Split the model over the devices."),
-]
-Rank = Annotated[int, Option(min=1, max=8192, help="The rank of a fresh adapter.")]
-Seed = Annotated[
-    int,
-    Option(min=-(2**63), max=2**63 - 1, help="The seed of all that is random."),
-]
-Dtype = Annotated[
-    Literal["float32", "bfloat16", "float16"], Option(help="The type of the base model.")
-]
-Precision = Annotated[
-    Literal["float32"] | None, Option(help="Compute in float32, while 16-bit weights stay 16-bit.")
-]
-Device = Annotated[str | None, Option(show_default="a GPU if there is one")]
-Memory = Annotated[
-    str | None, Option(help="A budget such as 4GiB.", show_default="70% of what is free")
+Checkpoints = Annotated[
+    list[Path] | None,
+    Option(help="Sum over a run's checkpoints: its folder, or one of them. It may be repeated."),
 ]
 Store = Annotated[Path | None, Option(help="A folder that makes the job resumable.")]
 Subset = Annotated[str | None, Option(help="The documents to train on, from 0: 0,3,5 or 10-19.")]
@@ -58,3 +160,5 @@ Steps = Annotated[int, Option(min=1, max=10_000_000, help="Full-batch steps on t
 Budget = Annotated[
     float, Option(min=0, max=1, help="The share of those steps that a replay may take.")
 ]
+GramFile = Annotated[Path, Argument(help="A Gram file.", exists=True, dir_okay=False)]
+Texts = Annotated[Path | None, Option(help="The documents, to show their text.")]

@@ -1,6 +1,7 @@
 """Files that the commands write. Their names are checked before the work, not after it."""
 
 import csv
+import io
 import itertools
 import json
 import os
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 TABLES = (".json", ".csv")
-_PLOTS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".eps", ".ps", ".tif", ".tiff", ".webp")
+PAGES, DATA = (".html", ".htm"), (".jsonl", ".json", ".parquet")
+PLOTS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".eps", ".ps", ".tif", ".tiff", ".webp")
 
 
 def check(path: Path | None, overwrite: bool, *, table: bool = False) -> None:
@@ -28,11 +30,47 @@ def check(path: Path | None, overwrite: bool, *, table: bool = False) -> None:
         raise ValueError(f"{path}: expected a name that ends in .json or .csv")
 
 
-def check_plot(path: Path | None, overwrite: bool) -> None:
-    """Check a plot's name. With no known ending, matplotlib would write to another name."""
-    if path is not None and path.suffix.lower() not in _PLOTS:
-        raise ValueError(f"{path}: expected a name that ends in one of {', '.join(_PLOTS)}")
+def check_ending(path: Path | None, overwrite: bool, endings: Sequence[str]) -> None:
+    if path is not None and path.suffix.lower() not in endings:
+        raise ValueError(f"{path}: expected a name that ends in one of {', '.join(endings)}")
     check(path, overwrite)
+
+
+def check_top(top: int | None, documents: int) -> None:
+    if top is not None and top > documents:
+        raise ValueError(f"--top: expected at most {documents}, the number of documents, got {top}")
+
+
+def check_rows(path: Path, rows: Iterable[Any]) -> None:
+    """Refuse rows that the data file could not hold, such as an image's bytes in JSON."""
+    rest = iter(rows)
+    while some := list(itertools.islice(rest, 1024)):
+        _encoded(path, some)
+
+
+def write_rows(path: Path, rows: Sequence[Any], overwrite: bool) -> None:
+    """Write rows as a data file, with the fields that they were read with."""
+    from gramtorch.files.drafts import drafted
+
+    with drafted(path, overwrite=overwrite) as draft:
+        draft.write_bytes(_encoded(path, rows))
+
+
+def _encoded(path: Path, rows: Sequence[Any]) -> bytes:
+    try:
+        if path.suffix.lower() != ".parquet":
+            lines = [rows] if path.suffix.lower() == ".json" else rows
+            return "".join(json.dumps(line) + "\n" for line in lines).encode()
+        import pyarrow.parquet
+
+        keys = dict.fromkeys(key for row in rows for key in row)
+        table = pyarrow.table({key: [row.get(key) for row in rows] for key in keys})
+        pyarrow.parquet.write_table(table, file := io.BytesIO())
+        return file.getvalue()
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise ValueError(
+            f"{path}: these rows do not fit that kind of file: {error!s:.200}"
+        ) from None
 
 
 def is_table(path: Path) -> bool:

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from gramtorch.cli.terminal import visible
+from gramtorch.analysis.text import visible
 
 
 def heat_map(file: Path, gram: Tensor, topics: Sequence[str]) -> None:

@@ -27,6 +27,7 @@ class Record(NamedTuple):
     place: str  # for errors: the file and the line
     id: str | None
     fields: dict[str, Any]  # a row that `layouts.normalise` has checked
+    row: dict[str, Any]  # as it stood in the file, for writing it to another
 
     @property
     def text(self) -> str:
@@ -34,7 +35,19 @@ class Record(NamedTuple):
         return " ".join(map(layouts.text_of, layouts.contents(self.fields).values()))
 
 
+class Indexed(list[Record]):
+    """The records of an index, whose own documents go to the job."""
+
+    source: Any
+
+
+def read_all(docs: Path, queries: Path | None = None) -> dict[str, list[Record]]:
+    return {"docs": read(docs)} | ({} if queries is None else {"queries": read(queries)})
+
+
 def read(path: Path) -> list[Record]:
+    if (path / "manifest.safetensors").is_file():
+        return _from_index(path)
     reader = _READERS.get(path.suffix.lower())
     if path.is_dir() or (reader is None and not path.exists()):
         reader = _data_set
@@ -43,6 +56,23 @@ def read(path: Path) -> list[Record]:
     records = [_record(f"{path}, {where}", row, path) for where, row in reader(path)]
     if not records:
         raise ValueError(f"{path}: expected at least one document, got none")
+    return records
+
+
+def _from_index(path: Path) -> Indexed:
+    """An index has each document's row if the command built it, and otherwise only its numbers."""
+    from gramtorch.job.index import Index
+
+    records = Indexed()
+    records.source = Index(path)
+    for number, doc in enumerate(records.source):
+        if isinstance(doc.get("row"), str):
+            records.append(
+                _record(f"{path}, document {number}", json.loads(doc["row"]), path / "_")
+            )
+        else:
+            row = {key: v if isinstance(v, str) else v.tolist() for key, v in doc.items()}
+            records.append(Record(f"{path}, document {number}", row.get("id"), row, row))
     return records
 
 
@@ -72,7 +102,16 @@ def _record(place: str, row: Any, file: Path) -> Record:
     _check_size(place, fields)
     if isinstance(images := fields.get("images"), list):  # Their paths start at the file's folder.
         fields["images"] = [file.parent / own if isinstance(own, str) else own for own in images]
-    return Record(place, None if name is None else str(name), fields)
+    if not isinstance(row, dict) or file.suffix.lower() in (".csv", ".tsv"):  # Cells are unpacked.
+        row = ({} if name is None else {"id": name}) | fields
+    if isinstance(images, list) and all(isinstance(own, str) for own in images):
+        row = {
+            key: value
+            for key, value in row.items()
+            if key.strip().lower() not in ("image", "images")
+        }
+        row["images"] = [str(own.resolve()) for own in fields["images"]]
+    return Record(place, None if name is None else str(name), fields, row)
 
 
 def _check_unique(place: str, keys: Iterable[str]) -> None:

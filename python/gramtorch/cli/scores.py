@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich import box
@@ -13,9 +14,11 @@ from rich.table import Column, Table
 from rich.text import Text
 from torch import Tensor
 
-from gramkernels import ridge_path
+import gramtorch
+from gramtorch.analysis.text import visible
 from gramtorch.cli import outputs, records, terminal
 from gramtorch.files.gramfile import GramFile
+from gramtorch.scores.ridge import RidgePath
 
 _SHOWN_PATH = [0.01, 0.1, 1, 10, 100, 1000]
 
@@ -30,6 +33,7 @@ def run(
     lambda0: float,
     top: int,
     docs: Path | None,
+    queries: Path | None,
     plot: Path | None,
     out: Path | None,
 ) -> None:
@@ -38,19 +42,49 @@ def run(
         raise ValueError(
             f"{file}: expected a Gram of documents with themselves, got one with queries"
         )
+    ids, names = _labels(file, facts, len(gram), docs)
+    subset, cross = select(wanted, ids), None
+    if queries is not None:
+        cross, others = GramFile.load(queries)
+        _check_alike(file, facts, queries, others)
+        if len(cross) != len(gram):
+            raise ValueError(f"{queries}: expected {len(gram)} rows, like {file}, got {len(cross)}")
+        ids = names = records.ids_of(others.get("queries", {}).get("ids", [None] * cross.shape[1]))
+    scores = report(gram, subset, names, lambda0, top, plot, cross)
+    save(out, ids, subset if cross is None else [], "score", scores)
+
+
+def draw(file: Path, docs: Path | None, out: Path, overwrite: bool) -> None:
+    gram, facts = GramFile.load(file)
+    ids, names = _labels(file, facts, len(gram), docs)
+    queries = None
+    if "queries" in facts:
+        queries = records.ids_of(facts["queries"].get("ids", [None] * gram.shape[1]))
+    labels = [name or own for own, name in zip(ids, names, strict=True)]
+    gramtorch.heat_map(gram, labels, queries).save(out, overwrite=overwrite)
+    terminal.say(f"Saved the heat map to {out}")
+
+
+def _labels(file: Path, facts: Any, count: int, docs: Path | None) -> tuple[list[str], list[str]]:
+    """Return the ids of a Gram file's documents, and what to show for each."""
     known = facts.get("docs", {})
-    ids = known.get("ids", [None] * len(gram))
-    names = [name or "" for name in ids]
-    if docs is not None:
-        own = records.read(docs)
-        if len(own) != len(gram) or known.get("sha256") not in (None, records.fingerprint(own)):
-            raise ValueError(
-                f"{docs}: expected the documents that {file} was made from, got others"
-            )
-        ids, names = [record.id for record in own], list(map(describe, own))
-    subset = select(wanted, records.ids_of(ids))
-    scores = report(gram, subset, names, lambda0, top, plot)
-    save(out, records.ids_of(ids), subset, "score", scores)
+    if docs is None:
+        ids = known.get("ids", [None] * count)
+        return records.ids_of(ids), [name or "" for name in ids]
+    own = records.read(docs)
+    if len(own) != count or known.get("sha256") not in (None, records.fingerprint(own)):
+        raise ValueError(f"{docs}: expected the documents that {file} was made from, got others")
+    return records.ids_of(record.id for record in own), list(map(describe, own))
+
+
+def _check_alike(file: Path, facts: Any, other: Path, theirs: Any) -> None:
+    """Refuse a Gram with queries that has other documents, weights or options."""
+    if theirs and "queries" not in theirs:
+        raise ValueError(f"{other}: expected a Gram with queries, got one without")
+    names = (facts.keys() & theirs.keys()) - {"gramkernels", "backend", "query_loss_on"}
+    names |= {"checkpoints"} if facts and theirs else set()
+    if odd := sorted(name for name in names if facts.get(name) != theirs.get(name)):
+        raise ValueError(f"{other}: expected the same {odd[0]} as in {file}, got another")
 
 
 def describe(record: records.Record) -> str:
@@ -94,8 +128,11 @@ def report(
     lambda0: float,
     top: int,
     plot: Path | None,
+    queries: Tensor | None = None,
 ) -> list[float]:
-    path = ridge_path(gram, [subset], [lambda0, *_SHOWN_PATH])[0]
+    """Show the scores of the documents, or of the columns of `queries`, and return them."""
+    path = RidgePath([lambda0, *_SHOWN_PATH])(gram, [subset], queries)[0]
+    members, subset = subset, subset if queries is None else []
     scores: list[float] = path[0].tolist()
     terminal.say(f"Ridge scores at λ₀ = {lambda0:g}. Positive: training lowers that loss.")
     gains, losses = show(scores, subset, names, top, "score", gain=1)
@@ -109,8 +146,8 @@ def report(
         from gramtorch.cli import plots
 
         lambdas = torch.logspace(-3, 3, 49)
-        curves = ridge_path(gram, [subset], lambdas)[0]
-        others = sorted(set(range(len(gram))) - set(subset), key=scores.__getitem__)
+        curves = RidgePath(lambdas)(gram, [members], queries)[0]
+        others = sorted(set(range(len(scores))) - set(subset), key=scores.__getitem__)
         plots.path(plot, lambdas, curves, others, {i: names[i] for i in shown}, lambda0)
         terminal.say(f"Saved a plot of the path to {plot}")
     return scores
@@ -129,8 +166,9 @@ def show(
             title, "doc", unit, Column("", no_wrap=True, max_width=max(console.width - 26, 20))
         )
         for i in chosen:
-            listing.add_row(str(i), f"{values[i]:+.4g}", Text(terminal.visible(names[i])))
-        console.print(listing if chosen else f"\n{title}: no document outside the subset")
+            listing.add_row(str(i), f"{values[i]:+.4g}", Text(visible(names[i])))
+        if chosen or title != "Trained on":
+            console.print(listing if chosen else f"\n{title}: no document outside the subset")
     return gains, losses
 
 
@@ -146,5 +184,7 @@ def save(
 
 def table(title: str, *columns: str | Column) -> Table:
     own = [Column(c, justify="right", no_wrap=True) if isinstance(c, str) else c for c in columns]
-    style = {"title_justify": "left", "title_style": "bold", "min_width": len(title)}
-    return Table(*own, title=f"\n{title}", box=box.SIMPLE_HEAD, show_edge=False, **style)  # type: ignore[arg-type]
+    style: Any = {"title_justify": "left", "title_style": "bold", "min_width": len(title)}
+    return Table(
+        *own, title=f"\n{title}" if title else None, box=box.SIMPLE_HEAD, show_edge=False, **style
+    )

@@ -1,7 +1,6 @@
 """Output to a terminal. Users' text is shown as text, never as markup or control codes."""
 
 import logging
-import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,21 +8,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-
-def visible(text: str) -> str:
-    """Return the text on one line, with control characters spelt out."""
-    return spelt(" ".join(text.split()))
-
-
-def spelt(text: str) -> str:
-    """Return the text with its control characters, line ends included, spelt out."""
-    return "".join(
-        ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") or c in _REORDERING else c
-        for c in text
-    )
-
-
-_REORDERING = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
+from gramtorch.analysis.text import visible
 
 
 def say(text: str) -> None:

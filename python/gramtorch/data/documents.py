@@ -90,15 +90,33 @@ class Document:
         return digest(fields, self.task if self.task in ("preference", "reward") else None)
 
 
-def read(source: str, docs: Docs, rules: Rules) -> list[Document]:
-    """Check every document before any work starts. `source` is what errors call the list."""
+def listed(source: str, docs: Docs) -> Any:
+    """Return the documents as something with a length and indices, as a copy if need be."""
     if isinstance(docs, Mapping | str) or not isinstance(docs, Iterable):
         raise TypeError(
             f"{source}: expected a sequence with one mapping per document, "
             f"got {type(docs).__name__}"
         )
-    indexed = isinstance(docs, (Sequence, loaded_class("datasets", "Dataset")))
-    items: Any = docs if indexed else list(docs)
+    return docs if isinstance(docs, (Sequence, loaded_class("datasets", "Dataset"))) else list(docs)
+
+
+class Picked(Sequence[Mapping[str, Any]]):
+    """Documents that are fetched when they are read. Item i is `fetch(rows[i])`."""
+
+    def __init__(self, fetch: Callable[[int], Mapping[str, Any]], rows: Sequence[int]) -> None:
+        self._fetch, self._rows = fetch, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = self._rows[index]
+        return list(map(self._fetch, rows)) if isinstance(index, slice) else self._fetch(rows)
+
+
+def read(source: str, docs: Docs, rules: Rules) -> list[Document]:
+    """Check every document before any work starts. `source` is what errors call the list."""
+    items = listed(source, docs)
 
     def example_at(index: int) -> Example:
         try:

@@ -118,7 +118,7 @@ def _as_it_stands(doc: dict[str, Any], rules: Rules) -> Example:
     interface = rules.interface
     keys = doc.keys() & (interface.inputs | _HIDDEN_INPUTS)
     if interface.head == "module" and interface.takes_any:
-        keys |= {key for key, value in doc.items() if _numeric(value) is not None}
+        keys |= {key for key, value in doc.items() if numeric(value) is not None}
     if not keys - {"labels"}:
         wanted = "the key 'input_ids'" if "input_ids" in interface.inputs else "the model's inputs"
         raise ValueError(f"expected {wanted}, got {list(doc)}. Tokenise the text first.")
@@ -180,7 +180,7 @@ def _pair(doc: dict[str, Any], rules: Rules) -> Example:
 
 def _for_loss_fn(doc: Mapping[str, Any], rules: Rules, task: str) -> Example:
     """Keep every numeric field. Text columns, which a data set often has, are left out."""
-    fields = {key: tensor for key, value in doc.items() if (tensor := _numeric(value)) is not None}
+    fields = {key: tensor for key, value in doc.items() if (tensor := numeric(value)) is not None}
     if not fields:
         raise ValueError(f"expected numeric fields, got only {list(doc)}")
     if "input_ids" not in fields or fields["input_ids"].is_floating_point():
@@ -284,13 +284,14 @@ def _length(fields: Fields, head: str) -> int:
 def _tensors(doc: Mapping[str, Any], keys: Collection[str]) -> Fields:
     found = {}
     for key in keys:
-        if (tensor := _numeric(doc[key])) is None:
+        if (tensor := numeric(doc[key])) is None:
             raise ValueError(f"expected {key} to be numbers of one shape, got {doc[key]!r:.60}")
         found[key] = tensor
     return found
 
 
-def _numeric(value: Any) -> Tensor | None:
+def numeric(value: Any) -> Tensor | None:
+    """Return a field as a tensor of its own on the CPU, or None if it is not numbers."""
     try:
         return torch.as_tensor(value, device="cpu").detach().clone()
     except (TypeError, ValueError, RuntimeError):
@@ -300,7 +301,7 @@ def _numeric(value: Any) -> Tensor | None:
 def _tokens(doc: Mapping[str, Any], key: str, length: int | None = None) -> Tensor:
     if key not in doc:
         raise ValueError(f"expected the key {key!r}, got {list(doc)}")
-    values = _numeric(doc[key])
+    values = numeric(doc[key])
     if values is not None and values.ndim == 2 and len(values) == 1:
         values = values[0]  # as a tokenizer returns one text with return_tensors="pt"
     if values is None or values.ndim != 1 or (values != values.long()).any():

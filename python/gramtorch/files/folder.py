@@ -14,6 +14,7 @@ from gramtorch.files.digests import digest
 from gramtorch.files.tensorfile import Format, VersionError
 
 _MANIFEST, _LOCK = "manifest", "writer.lock"
+_KINDS = {"store": "a store", "index": "an index"}
 Contents = tuple[dict[str, Tensor], dict[str, Any]]
 
 
@@ -24,6 +25,7 @@ class MismatchError(ValueError):
 class Folder:
     def __init__(self, path: str | os.PathLike[str], kind: Format) -> None:
         self.path, self._format = Path(path), kind
+        self._noun = "index" if kind.name.endswith("index") else "store"
 
     def file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
@@ -44,13 +46,17 @@ class Folder:
             tensors, facts = self._format.read(self.file(name), mapped=True)
         except VersionError:
             raise
-        except ValueError:
+        except (ValueError, FileNotFoundError):
             tensors, facts = {}, {}
         whole, own = facts.pop("checksum", None), facts.pop("facts_checksum", None)
         if own != digest({}, facts) or (check and whole != digest(tensors)):
             remedy = "Use a new folder" if name == _MANIFEST else "Delete it to compute it again"
+            if self._noun == "index":
+                mendable = name.startswith("features-")
+                remedy = "Delete it, and add to the index again" if mendable else "Use a new folder"
             raise ValueError(
-                f"{self.file(name)} is damaged: it does not match its checksum. {remedy}."
+                f"{self.file(name)} is damaged: it is gone, or does not match its checksum. "
+                f"{remedy}."
             )
         return tensors, facts
 
@@ -61,13 +67,14 @@ class Folder:
         others = [e.name for e in self.path.iterdir() if e.name != _LOCK and e.name[0] != "."]
         if others and not self.file(_MANIFEST).exists():
             raise ValueError(
-                f"store: expected a store or an empty folder, got {self.path} with {others[0]!r}"
+                f"{self._noun}: expected {_KINDS[self._noun]} or an empty folder, "
+                f"got {self.path} with {others[0]!r}"
             )
         try:
             held = FileLock(self.path / _LOCK, timeout=0).acquire()
         except Timeout:
             raise OSError(
-                f"store: {self.path} is locked, because another job is writing to it"
+                f"{self._noun}: {self.path} is locked, because another job is writing to it"
             ) from None
         with held:
             drafts.remove_stale(self.path)
@@ -81,8 +88,9 @@ class Folder:
         self.put(_MANIFEST, tensors, facts)
 
     def refusal(self, what: str) -> MismatchError:
+        remedy = "Use a new folder" if self._noun == "store" else "Give it the same ones"
         return MismatchError(
-            f"store: {self.path} was made from other inputs: {what}. Use a new folder."
+            f"{self._noun}: {self.path} was made from other inputs: {what}. {remedy}."
         )
 
     def compare(self, stored: Mapping[str, Any], key: Mapping[str, Any]) -> None:

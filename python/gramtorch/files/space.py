@@ -16,3 +16,9 @@ def is_memory(path: Path) -> bool:
     mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
     deepest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return deepest is not None and deepest.fstype in ("tmpfs", "ramfs")
+
+
+def require(path: Path, nbytes: int) -> None:
+    """Refuse to start on what the disk has no room for."""
+    if nbytes > (free := free_disk(path)):
+        raise OSError(f"expected {nbytes:,} bytes of free disk space in {path}, got {free:,}")

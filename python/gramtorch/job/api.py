@@ -1,7 +1,7 @@
 """The main job: documents in, their preconditioned Gram out, whole or reduced as it is made."""
 
 import os
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Unpack, overload
@@ -9,14 +9,16 @@ from typing import Any, Literal, Unpack, overload
 from torch import Tensor, nn
 
 from gramkernels import Lambdas, Subsets, subset_lists
-from gramtorch.data.documents import Docs
+from gramtorch.data.documents import Docs, listed
 from gramtorch.files import gramfile
-from gramtorch.job import sinks
+from gramtorch.job import results, sinks
 from gramtorch.job.options import JobOptions, JobSettings, RankOptions
 from gramtorch.job.planner import Plan
 from gramtorch.job.run import open_job
-from gramtorch.preconditioners import PrecondSource, fit, needs_of, resolve
+from gramtorch.models import structure
+from gramtorch.preconditioners import PrecondSource, resolve
 from gramtorch.preconditioners.frozen import Preconditioner
+from gramtorch.ranks import open_ranks
 from gramtorch.scores.ridge import RidgePath
 
 By = Literal["module", "layer"]
@@ -55,7 +57,7 @@ def gram(
 
     Args:
         model: a torch module, which comes back unchanged.
-        docs: N mappings, each with the model's inputs for one document.
+        docs: N mappings, each with the model's inputs for one document, or an `Index`.
         queries: Q more such mappings, for the columns.
         by: "module" or "layer", for a dict of Grams that add up to the whole. A layer is a
             parameter's name up to its first number.
@@ -64,8 +66,7 @@ def gram(
         (N, N), or (N, Q) with `queries`, on the model's device and on every rank.
     """
     settings = replace(JobSettings.of("gram", JobOptions, options), by=by)
-    with open_job(model, docs, queries, settings, whole=True) as job:
-        parts = sinks.table(job.shape, job.tiles(*job.plan(job.shape.nbytes)))
+    parts = results.table(model, docs, queries, settings)
     return parts if by else parts[""]
 
 
@@ -77,8 +78,12 @@ def plan(
     by: By | None = None,
     **options: Unpack[JobOptions],
 ) -> Plan:
-    """Return what `gram` would do with these arguments, or raise where it would refuse them."""
+    """Return what `gram` would do with these arguments, or raise where it would refuse them.
+
+    With `checkpoints`, it is the plan for each one of them.
+    """
     settings = replace(JobSettings.of("plan", JobOptions, options), by=by)
+    docs, settings = results.reusable(docs, settings), replace(settings, checkpoints=None)
     with open_job(model, docs, queries, settings, whole=True) as job:
         return job.plan(job.shape.nbytes)[0]
 
@@ -94,13 +99,11 @@ def top_k(
 ) -> sinks.TopK:
     """Return the k documents that help each query most, or with `largest=False` hurt it most.
 
-    The other arguments are those of `gram`. Only these entries of the Gram are ever held.
+    The other arguments are those of `gram`. Only these entries of the Gram are ever held. From a
+    sketched `Index` the scores are exact, since a shortlist goes through the model again.
     """
-    if k < 1:
-        raise ValueError(f"k: expected at least 1, got {k}")
-    with open_job(model, docs, queries, JobSettings.of("top_k", JobOptions, options)) as job:
-        planned = job.plan(36 * min(k, job.shape.rows) * job.shape.cols)
-        return sinks.top(k, largest, job.shape, job.tiles(*planned))
+    settings = JobSettings.of("top_k", JobOptions, options)
+    return results.extremes(model, docs, queries, k, [1 if largest else -1], settings)[0]
 
 
 def write_gram(
@@ -123,17 +126,18 @@ def write_gram(
         facts: JSON values for the file's metadata.
     """
     gramfile.FORMAT.metadata(facts or {})  # It refuses more than a file can hold.
-    with open_job(model, docs, queries, JobSettings.of("write_gram", JobOptions, options)) as job:
-        ranks, file = job.engine.ranks, Path(path)
+    settings, file = JobSettings.of("write_gram", JobOptions, options), Path(path)
+    with open_ranks(settings.distributed, structure.device_of(model), settings.timeout) as ranks:
         if ranks.on_first(file.exists) and not overwrite:
             raise FileExistsError(f"{file} exists. Choose another name, or pass overwrite=True.")
+    with results.open_result(model, docs, queries, settings) as job:
         known: dict[str, Any] = {} if queries is None else {"queries": {}}
-        tiles = job.tiles(*job.plan(0, file))
-        if ranks.rank == 0:
+        tiles = job.run(0, file)
+        if job.ranks.rank == 0:
             sinks.write(file, {**known, **(facts or {})}, job.shape, tiles, overwrite)
         for _ in tiles:
             pass
-        ranks.barrier()
+        job.ranks.barrier()
 
 
 def ridge_scores(
@@ -141,21 +145,34 @@ def ridge_scores(
     docs: Docs,
     subsets: Subsets,
     lambda0: Lambdas = 40.0,
+    *,
+    queries: Docs | None = None,
     **options: Unpack[JobOptions],
 ) -> Tensor:
     """Return `RidgePath(lambda0)(gram(model, docs), subsets)`, holding no Gram.
 
-    Only the gradients of the subsets' members stay in memory.
+    Only the gradients of the subsets' members stay in memory. With `queries`, the scores are
+    theirs, and no other documents than those members pass through the model.
     """
     settings = JobSettings.of("ridge_scores", JobOptions, options)
-    if settings.query_loss_fn:
-        raise ValueError("query_loss_fn: expected none, since ridge_scores has no queries")
-    items: Any = docs if isinstance(docs, Sized) else list(docs)
-    lists, lambdas = subset_lists(subsets, len(items)), RidgePath(lambda0).lambda0
+    items, path = results.reusable(docs, settings), RidgePath(lambda0)
+    lists, lambdas = subset_lists(subsets, len(items)), path.lambda0
     members = sorted({i for subset in lists for i in subset})
-    with open_job(model, items, [items[i] for i in members], settings) as job:
+    if queries is not None:
+        if settings.store is not None:
+            raise ValueError("store: expected none with queries, since only the members pass")
+        columns, places = listed("queries", queries), {i: row for row, i in enumerate(members)}
+
+        def both(part: Docs, own: JobSettings) -> list[Tensor]:
+            return [results.square(model, part, own), results.table(model, part, columns, own)[""]]
+
+        block, cross = results.on_part(model, items, members, settings, both)
+        return path(block, [[places[i] for i in subset] for subset in lists], cross)
+    if settings.query_loss_fn:
+        raise ValueError("query_loss_fn: expected queries for it to act on, got none")
+    with results.open_result(model, items, [items[i] for i in members], settings) as job:
         entries = len(lists) * lambdas.numel() * len(items) + 2 * len(members) ** 2
-        tiles = job.tiles(*job.plan(entries * job.shape.like.itemsize), members)
+        tiles = job.run(entries * job.shape.like.itemsize, first=members)
         scores = sinks.ridge(members, lists, lambdas.reshape(-1), job.shape, tiles)
     return scores if lambdas.ndim else scores[:, 0]
 
@@ -175,6 +192,4 @@ def fit_preconditioner(
         return source
     if docs is None:
         raise ValueError(f"docs: expected documents to estimate {source!r} from, got None")
-    with open_job(model, docs, None, settings) as job:
-        engine = job.engine
-        return fit(engine.within(engine.budget.providing(needs_of(engine, source))), source)
+    return results.estimate(model, docs, settings)

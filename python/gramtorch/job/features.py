@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gramtorch.data.documents import Document
+from gramtorch.files.digests import digest
 from gramtorch.job.options import JobSettings
 from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Block, Factors, Gradients, Products, Schema, formed
@@ -54,6 +55,15 @@ class Features:
         self.products = self._whole if project is None else Products(self.schema, {}, key)
         self._sketch = None if project is None else dict(self._draw(project))
 
+    @property
+    def sketch_key(self) -> str | None:
+        """A hash of the projection's draws, which torch's generator must repeat for an index."""
+        return digest({"": next(iter(self._sketch.values()))[0]}) if self._sketch else None
+
+    def share(self, docs: Sequence[Document]) -> list[Document]:
+        """Return this rank's share of the documents."""
+        return self.engine.ranks.partition(docs, lambda doc: doc.length)
+
     def gather(self, docs: Sequence[Document]) -> Gradients:
         if self._sketch is None:
             return self.prepare(self.engine.gather(docs))
@@ -95,7 +105,8 @@ class Features:
             signs = (draws % 2 * 2 - 1).to(like.dtype)
             if (diagonal := self._roots.diagonals.get(block)) is not None:
                 signs *= diagonal.sqrt()
-            yield block, (draws.flatten() // 2, signs)
+            if block.param not in self.engine.schema.idle:
+                yield block, (draws.flatten() // 2, signs)
 
 
 def _check_range(block: Tensor, docs: Sequence[Document]) -> None:

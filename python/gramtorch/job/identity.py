@@ -1,6 +1,6 @@
 """What a job's results depend on, so that a store from other inputs is refused."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from gramtorch.job.fingerprints import fingerprints, is_versioned
 from gramtorch.models import peft
 from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Products
+from gramtorch.passes.route import Route
 
 _PROBES = 2
 
@@ -48,11 +49,18 @@ def of_documents(docs: Sequence[Document]) -> str:
     return digest({}, [doc.key for doc in docs])
 
 
-def claim_or_verify(folder: Folder, engine: Engine, key: Mapping[str, Any], **notes: Any) -> None:
+def claim_or_verify(
+    folder: Folder,
+    engine: Engine,
+    key: Mapping[str, Any],
+    find: Callable[[str], Document | None] = lambda key: None,
+    **notes: Any,
+) -> None:
     """Claim a new folder, with `notes` in its manifest, or check an old one against `key`.
 
     No hash sees all that code can reach. So the manifest also keeps the losses and gradient norms
     of a few probe documents, the first two and the longest, and those are computed again.
+    `find` returns, by its key, such a document that the engine may lack.
     """
     found = folder.manifest()
     if found is None:
@@ -63,9 +71,10 @@ def claim_or_verify(folder: Folder, engine: Engine, key: Mapping[str, Any], **no
     tensors, facts = found
     folder.compare(facts, {name: value for name, value in key.items() if not is_versioned(name)})
     known = {doc.key: doc for doc in engine.docs if doc.key in facts["witnesses"]}
-    if known.keys() != set(facts["witnesses"]):
+    probes: list[Any] = [known.get(key) or find(key) for key in facts["witnesses"]]
+    if None in probes:
         raise folder.refusal("some of its documents are missing or changed")
-    now = _probe_values(engine, [known[witness] for witness in facts["witnesses"]])
+    now = _probe_values(engine, probes)
     narrow = any(compute_dtype(p).itemsize < 4 for p in engine.model.parameters())
     if not torch.allclose(now, tensors["testimony"], rtol=0.05 if narrow else 1e-3, atol=1e-6):
         raise folder.refusal("the loss or the model's configuration changed")
@@ -75,7 +84,8 @@ def claim_or_verify(folder: Folder, engine: Engine, key: Mapping[str, Any], **no
 def _probe_values(engine: Engine, docs: Sequence[Document]) -> Tensor:
     products, rows = Products(engine.schema, {}, lambda block: ""), []
     for doc in docs:
-        outcome = engine.routes[doc.form].run(engine.schema, [doc], engine.schema.allocate(1))
+        route = engine.routes.get(doc.form) or Route("autograd", engine.loss)
+        outcome = route.run(engine.schema, [doc], engine.schema.allocate(1))
         norm = products.squared_norms(outcome.gradients).sqrt()
         rows.append(torch.cat([outcome.losses.cpu().double(), norm.cpu().double()]))
         if not rows[-1].isfinite().all():

@@ -3,26 +3,49 @@
 import math
 import os
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from gramtorch.models import peft
 from gramtorch.passes.gradients import Block
 from gramtorch.passes.options import LossFn, PassOptions, Settings, check_choice
 from gramtorch.preconditioners import PrecondSource
 
+Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[Any, float]
 
-class GradientOptions(PassOptions, total=False):
-    """`PassOptions`, a preconditioner, and the queries' loss.
+
+class PrecondOptions(PassOptions, total=False):
+    """`PassOptions`, and a preconditioner.
 
     Attributes:
         precond: "identity" (the default); "adam", "muon", "riemannion" or "ekfac", which are
             estimated from `docs`; a `Preconditioner` or its file; a live optimizer; or the folder
             of a Trainer checkpoint.
-        query_loss_fn: a `loss_fn` for the queries alone. By default they take the documents'.
     """
 
     precond: PrecondSource
+
+
+class CheckpointOptions(PrecondOptions, total=False):
+    """`PrecondOptions`, and a sum over checkpoints.
+
+    Attributes:
+        checkpoints: folders of Trainer checkpoints, or the folder of a whole run. The result is
+            the sum of learning rate times result, each with its own weights and, unless `precond`
+            is given, its own optimizer's P. A mapping from folders to rates overrides those saved.
+    """
+
+    checkpoints: Folders | None
+
+
+class GradientOptions(CheckpointOptions, total=False):
+    """`CheckpointOptions`, and the queries' loss.
+
+    Attributes:
+        query_loss_fn: a `loss_fn` for the queries alone. By default they take the documents'.
+    """
+
     query_loss_fn: LossFn | None
 
 
@@ -39,11 +62,14 @@ class RankOptions(PassOptions, total=False):
     timeout: float
 
 
-class JobOptions(GradientOptions, RankOptions, total=False):
-    """All of the above, and what becomes of the gradients.
+class InfluenceOptions(CheckpointOptions, RankOptions, total=False):
+    """`CheckpointOptions` and `RankOptions`."""
+
+
+class IndexOptions(PrecondOptions, RankOptions, total=False):
+    """`PrecondOptions`, `RankOptions`, and what becomes of the gradients.
 
     Attributes:
-        store: a folder that makes the job resumable, and lets documents be added later.
         cosine: divide each entry by the norms of the two whole gradients under P. A zero gradient
             gives 0.
         storage: "bfloat16" rounds the gradients that wait in shards, which halves their size.
@@ -51,11 +77,20 @@ class JobOptions(GradientOptions, RankOptions, total=False):
         seed: the seed of that projection. 0 by default.
     """
 
-    store: str | os.PathLike[str] | None
     cosine: bool
     storage: Literal["bfloat16"] | None
     project: int | None
     seed: int
+
+
+class JobOptions(GradientOptions, IndexOptions, total=False):
+    """All of the above, and a store.
+
+    Attributes:
+        store: a folder that makes the job resumable, and lets documents be added later.
+    """
+
+    store: str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -63,6 +98,7 @@ class JobSettings(Settings):
     """`JobOptions` and `by`, checked and with their defaults."""
 
     precond: PrecondSource = "identity"
+    checkpoints: Folders | None = None
     distributed: bool = True
     timeout: float = 600.0
     store: str | os.PathLike[str] | None = None

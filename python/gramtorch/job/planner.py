@@ -44,6 +44,8 @@ class Load(NamedTuple):
     tile: int = 0  # the bytes of its largest tile
     vectors: int = 0  # the bytes of a preconditioner's diagonal and of a projection's tables
     needs: Needs = Needs()  # what estimating the preconditioner takes
+    indexed: bool = False  # whether the documents' features come from an index
+    multiplied: bool = True  # whether gradients meet each other, or only pass by
 
     @property
     def whole(self) -> bool:
@@ -68,6 +70,8 @@ KEEPS = {
     "recompute": Keep(
         "hold a group of gradients at a time, and compute the others again", None, False
     ),
+    "index": Keep("read the documents' gradients from their index", None, False),
+    "nothing": Keep("take the documents a batch at a time", None, False),
 }
 
 
@@ -84,7 +88,7 @@ class Plan(NamedTuple):
 
     Attributes:
         keep: where features wait: "memory" (all, in one process), "queries" (those alone),
-            "device", "host" or "disk" (in shards), or "recompute" (a group at a time).
+            "device", "host" or "disk" (in shards), "recompute" (a group at a time) or "index".
         passes: forward and backward passes a document.
         seconds: from nominal speeds. It shows the order of magnitude.
     """
@@ -120,7 +124,8 @@ def make_plan(
     room = Room(budget.group_room, host, disk)
     plan = choose(load, room, SPEEDS["cpu" if on_cpu else "cuda"], keep)
     resident = KEEPS[plan.keep].resident
-    if plan.keep != "recompute" and not (resident and on_cpu):
+    grouped = plan.keep == "recompute" or (plan.keep == "index" and plan.memory == room.device)
+    if not grouped and not (resident and on_cpu):
         # A batch's gradients have a second copy while they are stored or normalised.
         copies = 1 if plan.keep == "queries" and not on_cpu else 2
         in_place = plan.keep == "memory" and not (load.queries or load.projected)
@@ -146,6 +151,11 @@ def choose(load: Load, room: Room, speeds: Speeds, keep: str | None = None) -> P
         seconds = passes * one_pass + products + disk * (1 + reads) / speeds.disk_bytes
         return Plan(name, passes, memory, host, disk, seconds)
 
+    if not load.multiplied:
+        return plan("nothing", 1)._replace(seconds=(1 + load.estimates) * one_pass)
+    if load.indexed:
+        held = min(cols.nbytes, room.device)
+        return Plan("index", 0, held, 0, 0, products + sharded / speeds.disk_bytes)
     results = math.ceil(4 * entries / ranks) * load.stored
     bands = [math.ceil(side.size / BAND_DOCS) for side in (docs, cols)]
     on_disk = plan("disk", 1, disk=sharded + results, reads=2 / (1 / bands[0] + 1 / bands[1]))

@@ -4,7 +4,8 @@ import logging
 import tempfile
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,13 @@ from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
 from gramtorch.job import identity, planner, streaming, tiling
 from gramtorch.job.features import Features, Tile, projected_schema
+from gramtorch.job.index import Index
 from gramtorch.job.options import JobSettings
 from gramtorch.job.planner import KEEPS
 from gramtorch.job.shards import Shards
 from gramtorch.job.sinks import Shape
 from gramtorch.job.store import FORMAT, Store
+from gramtorch.job.stored import StoredFeatures
 from gramtorch.job.transfers import open_transfers
 from gramtorch.models import structure
 from gramtorch.passes import available
@@ -43,12 +46,17 @@ def open_job(
     settings: JobSettings,
     *,
     whole: bool = False,
+    layout: Layout | None = None,
 ) -> Iterator["Job"]:
     """Join the other ranks and prepare the model.
 
     If the `whole` result is to be held and memory cannot hold it, no document is read.
     """
-    source, device = resolve(model, settings.precond), structure.device_of(model)
+    index = docs if isinstance(docs, Index) else None
+    if index is not None:
+        settings, layout = index.adopt(model, settings), index.layout
+    device = structure.device_of(model)
+    source = resolve(model, settings.precond) if index is None else index.precond
     if whole and isinstance(docs, Sized) and isinstance(cols := queries or docs, Sized):
         total = available.total_bytes(settings.memory, device, 1)
         if (result := 4 * len(docs) * len(cols)) > total:
@@ -59,9 +67,13 @@ def open_job(
     folder = None if settings.store is None else Folder(settings.store, FORMAT)
     with open_ranks(settings.distributed, device, settings.timeout) as ranks, ExitStack() as stack:
         stored = manifest[1] if folder and (manifest := ranks.on_first(folder.manifest)) else {}
-        layout = Layout(stored["factored"], stored.get("idle", [])) if stored else None
+        layout = Layout(stored["factored"], stored.get("idle", [])) if stored else layout
         opening = open_engine(model, docs, queries, settings, ranks, layout)
-        job = Job(stack.enter_context(opening), source, settings, folder, stored.get("keep"))
+        engine = stack.enter_context(opening)
+        job = Job(engine, source, settings, folder, stored.get("keep"), index)
+        ranks.check_same(lambda: job.key | {"documents": identity.of_documents(engine.docs)})
+        if index is not None:
+            ranks.on_first(partial(index.verify, engine))
         if folder and stored:
             folder.compare(stored, job.key)
         with job.resources:
@@ -76,20 +88,53 @@ class Job:
         engine: Engine,
         source: Preconditioner | str,
         settings: JobSettings,
-        folder: Folder | None,
-        kept: str | None,
+        folder: Folder | None = None,
+        kept: str | None = None,
+        index: Index | None = None,
     ) -> None:
         """`folder` is the store, and `kept` is the way in which it has been keeping gradients."""
-        self.engine, self._source, self._settings = engine, source, settings
+        self.engine, self.source, self._settings = engine, source, settings
         self._folder, self._kept, self.resources = folder, kept, ExitStack()
+        self.ranks, self._index = (
+            engine.ranks,
+            index if index is not None and index.stored else None,
+        )
+        #: Whether the features are an index's sketches, whose products are only estimates.
+        self.sketched = self._index is not None and bool(settings.project)
         keys = list(dict.fromkeys(map(settings.part_of, engine.schema)))
         like = engine.schema.like.new_empty(0, dtype=engine.schema.dtype)
         self.shape = Shape(len(engine.docs), len(engine.queries or engine.docs), keys, like)
-        engine.ranks.check_same(
-            lambda: self.key | {"documents": identity.of_documents(engine.docs)}
+
+    def run(
+        self, result: int, file: Path | None = None, first: Sequence[int] = ()
+    ) -> Iterator[Tile]:
+        """Return the `tiles` of the `plan` for these arguments."""
+        return self.tiles(*self.plan(result, file), first)
+
+    def exact_tiles(self, rows: Sequence[int], result: int) -> Iterator[Tile]:
+        """Yield the tiles of some documents of a sketched index, by a pass through the model."""
+        engine = self.engine.limited_to([self.engine.docs[row] for row in rows])
+        job = Job(engine, self.source, replace(self._settings, project=None, storage=None))
+        with job.resources:
+            yield from job.run(result)
+
+    def features(
+        self,
+        budget: Budget,
+        held: list[Gradients] | None = None,
+        precond: Preconditioner | None = None,
+    ) -> Features:
+        """Return the source of the features, under the job's preconditioner unless given one."""
+        engine = self.engine.within(budget)
+        if self._index is not None:
+            return StoredFeatures(engine, self._index, self._settings)
+        return Features(
+            engine, precond or fit(engine, self.source, held, self._folder), self._settings
         )
 
-    def plan(self, result: int, file: Path | None = None) -> tuple[planner.Plan, Budget]:
+    def plan(
+        self, result: int, file: Path | None = None, *, multiplied: bool = True
+    ) -> tuple[planner.Plan, Budget]:
         """Plan for `result` bytes in memory and the Gram in `file`, or refuse what cannot fit."""
         ranks, folder = self.engine.ranks, self._folder
         spill, cpu = Path(tempfile.gettempdir()).resolve(), torch.device("cpu")
@@ -98,7 +143,11 @@ class Job:
         disk = 0 if not folder and space.is_memory(spill) else int(0.9 * disk) // ranks.local_size
         host, disk = map(min, zip(*ranks.all_gather(lambda: (host, disk)), strict=True))
         plan, budget = planner.make_plan(
-            self._load(result), self.engine.budget, host, disk, self._kept
+            self._load(result)._replace(multiplied=multiplied),
+            self.engine.budget,
+            host,
+            disk,
+            self._kept,
         )
         ranks.on_first(lambda: self._check_disk(plan.disk * ranks.size, file))
         return plan, budget
@@ -117,7 +166,7 @@ class Job:
                 held = [engine.gather(engine.docs)]
             elif not settings.storage:
                 held = engine.hold_share()
-        features = Features(engine, fit(engine, self._source, held, self._folder), settings)
+        features = self.features(budget, held)
         if keep.shards:
             shards = self._shards(keep.shards, features, store, held or [])
             yield from tiling.tiled(features, shards, store)
@@ -185,7 +234,7 @@ class Job:
     @cached_property
     def key(self) -> dict[str, Any]:
         """All that the results depend on, except the list of documents, which may grow."""
-        engine, source, settings = self.engine, self._source, self._settings
+        engine, source, settings = self.engine, self.source, self._settings
         key = identity.settings(engine) | {"queries": identity.of_documents(engine.queries or [])}
         if isinstance(source, str):
             key["precond"] = source
@@ -197,7 +246,7 @@ class Job:
         return key | {"seed": settings.seed if settings.project else 0}
 
     def _load(self, result: int) -> planner.Load:
-        engine, source, settings = self.engine, self._source, self._settings
+        engine, source, settings = self.engine, self.source, self._settings
         schema = projected_schema(engine.schema, settings.project)
 
         def side(docs: Sequence[Document]) -> planner.Side:
@@ -218,6 +267,7 @@ class Job:
             tile=min(self.shape.nbytes, tiling.BAND_DOCS**2 * len(self.shape.keys) * 4),
             vectors=vectors * 4 * sum(block.param.numel() for block in engine.schema),
             needs=needs_of(engine, source),
+            indexed=self._index is not None,
         )
 
     def _check_disk(self, store: int, file: Path | None) -> None:
@@ -226,7 +276,4 @@ class Job:
             path = self._folder.path.resolve()
             needs.append((path, store - sum(f.stat().st_size for f in path.glob("*.safetensors"))))
         for path, nbytes in needs:
-            if nbytes > (free := space.free_disk(path)):
-                raise OSError(
-                    f"expected {nbytes:,} bytes of free disk space in {path}, got {free:,}"
-                )
+            space.require(path, nbytes)

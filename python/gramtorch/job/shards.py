@@ -2,8 +2,9 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +14,18 @@ from gramtorch.data.documents import Document
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
 from gramtorch.job.transfers import Transfers, download, upload
-from gramtorch.passes.gradients import Gradients, Part, Schema
+from gramtorch.passes.gradients import Factors, Gradients, Part, Schema
 
 PREFIX = "features-"
+
+
+def gradients_in(shard: Mapping[str, Tensor], schema: Schema, docs: Sequence[Any]) -> Gradients:
+    """Return a view of a shard's tensors as the gradients of its `docs`."""
+    factored = {}
+    for block in schema.factored:
+        left, right = shard[block.name].split(list(block.shape), 1)
+        factored[block] = Factors(left, right, shard[f"{block.name}/bounds"].tolist())
+    return Gradients(schema, docs, shard["dense"], factored)
 
 
 class Shards:

@@ -75,17 +75,37 @@ class TopK(NamedTuple):
     values: Tensor
     indices: Tensor
 
+    def _repr_html_(self) -> str:
+        """A table for notebooks, of up to 20 queries and 20 documents each."""
+        pairs = zip(self.indices[:20, :20].tolist(), self.values[:20, :20].tolist(), strict=True)
+        rows = (
+            f"<tr><th>query {query}</th>"
+            + "".join(f"<td><b>{i}</b><br>{value:+.3g}</td>" for i, value in zip(*own, strict=True))
+            for query, own in enumerate(pairs)
+        )
+        return f"<table><caption>Documents and their scores</caption>{''.join(rows)}</table>"
 
-def top(k: int, largest: bool, shape: Shape, tiles: Iterable[Tile]) -> TopK:
-    worst = -torch.inf if largest else torch.inf
-    best = shape.like.new_full((shape.cols, min(k, shape.rows)), worst)
-    indices = torch.zeros_like(best, dtype=torch.int64)
-    for _, rows, cols, values in _blocks(tiles, best.device):
-        values = torch.cat([best[cols], values.T.to(best)], 1)
-        names = torch.cat([indices[cols], rows.expand(len(cols), -1)], 1)
-        best[cols], chosen = values.topk(best.shape[1], largest=largest)
-        indices[cols] = names.gather(1, chosen)
-    return TopK(best, indices)
+
+def top(k: int, signs: Sequence[int], shape: Shape, tiles: Iterable[Tile]) -> list[TopK]:
+    """Return each column's k highest entries for a sign of 1, and its k lowest for -1."""
+    starts = (shape.like.new_full((shape.cols, k), -sign * torch.inf) for sign in signs)
+    found = [TopK(best, torch.zeros_like(best, dtype=torch.int64)) for best in starts]
+    for _, rows, cols, block in _blocks(tiles, shape.like.device):
+        for sign, (best, indices) in zip(signs, found, strict=True):
+            values = torch.cat([best[cols], block.T.to(best)], 1)
+            names = torch.cat([indices[cols], rows.expand(len(cols), -1)], 1)
+            best[cols], chosen = values.topk(k, largest=sign > 0)
+            indices[cols] = names.gather(1, chosen)
+    return found
+
+
+def row_means(shape: Shape, tiles: Iterable[Tile]) -> list[Tile]:
+    """Return a tile of one column, with the mean of each row that the tiles cover."""
+    sums, seen = shape.like.new_zeros(shape.rows), set[int]()
+    for _, rows, _, values in _blocks(tiles, sums.device):
+        sums[rows] += values.sum(1)
+        seen.update(rows.tolist())
+    return [Tile(sorted(seen), [0], {"": sums[sorted(seen), None] / shape.cols})]
 
 
 def ridge(

@@ -41,7 +41,7 @@ def streamed(
         if cols is None and ranks.rank == 0:
             yield from _square(features, held)
         for run in runs:
-            for batch in features.stream(ranks.partition(run, lambda doc: doc.length)):
+            for batch in features.stream(features.share(run)):
                 for tile in _strips(features, batch, held, cols is None):
                     keep(tile)
                     yield tile

@@ -50,7 +50,7 @@ def tiled(features: Features, shards: Shards, store: Store | None) -> Iterator[T
         doc for pair in todo for band in pair for doc in band if shards.id_of(doc) not in sharded
     }
     missing = ([doc for doc in band if doc in wanted] for band in (rows if square else rows + cols))
-    shares = (ranks.partition(docs, lambda doc: doc.length) for docs in missing)
+    shares = map(features.share, missing)
     ranks.for_each((batch for docs in shares for batch in features.stream(docs)), shards.put)
     ranks.all_gather(shards.wait)
     release()

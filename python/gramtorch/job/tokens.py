@@ -1,6 +1,8 @@
 """A document's score against a query, split over its tokens."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import torch
@@ -9,11 +11,14 @@ from torch import Tensor, nn
 from gramtorch.data.batches import Batch, group
 from gramtorch.data.documents import Docs, Document
 from gramtorch.data.fields import IGNORED
+from gramtorch.job import results
+from gramtorch.job.checkpoints import summed
 from gramtorch.job.options import GradientOptions, JobSettings
+from gramtorch.job.run import open_job
 from gramtorch.models import structure
 from gramtorch.passes import tangents
 from gramtorch.passes.budget import Needs
-from gramtorch.passes.engine import Engine, by_form, open_engine
+from gramtorch.passes.engine import Engine, by_form
 from gramtorch.passes.footprint import Footprint
 from gramtorch.passes.gradients import formed
 from gramtorch.passes.losses import TOKEN_TASKS
@@ -21,7 +26,7 @@ from gramtorch.passes.positions import by_position
 from gramtorch.passes.probes import probe_documents
 from gramtorch.passes.route import Route
 from gramtorch.passes.token_losses import counts_of, targets_of
-from gramtorch.preconditioners import fit, needs_of, resolve
+from gramtorch.preconditioners import fit, needs_of
 
 
 def token_scores(
@@ -40,8 +45,16 @@ def token_scores(
         and the chosen text, then the prompt and the rejected text. An image has one score.
     """
     settings = JobSettings.of("token_scores", GradientOptions, options)
-    source, progress = resolve(model, settings.precond), settings.progress
-    with open_engine(model, docs, [query], settings) as engine:
+    items = results.reusable(docs, settings)
+    return summed(model, settings, partial(scores_for, model, items, query))
+
+
+def scores_for(
+    model: nn.Module, docs: Docs, query: Mapping[str, Any], settings: JobSettings
+) -> list[Tensor]:
+    """Return `token_scores` for the model's present weights."""
+    with open_job(model, docs, [query], replace(settings, distributed=False)) as job:
+        engine, source, progress = job.engine, job.source, settings.progress
         budget = engine.budget.refitted(_twice_differentiated(engine))
         query_needs = Needs("the query's gradient", 4 * sum(b.param.nbytes for b in engine.schema))
         engine = engine.within(budget.providing(needs_of(engine, source)).providing(query_needs))

@@ -5,6 +5,7 @@ classes among the loaded modules, since a model cannot hold one that was never i
 """
 
 import gc
+import json
 import math
 import os
 import re
@@ -180,6 +181,20 @@ def saved_weights(model: Any) -> dict[str, Tensor]:
 
     adapter = model.active_adapter
     return peft.get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
+
+
+def other_adapter(model: Any, folder: Path) -> str | None:
+    """Return how a saved adapter's base or scale differs from the model's, if either does."""
+    if without_wrapper(model) is model or not (folder / CONFIG_FILE).exists():
+        return None
+    saved, own = json.loads((folder / CONFIG_FILE).read_bytes()), vars(model.active_peft_config)
+    for key in "base_model_name_or_path", "lora_alpha", "alpha_pattern", "use_rslora":
+        theirs, ours = saved.get(key), own.get(key)
+        if key.endswith("path"):  # One base may lie in several places.
+            theirs, ours = (Path(name).name if theirs and ours else "" for name in (theirs, ours))
+        if (theirs or None) != (ours or None):
+            return f"its {key} is {theirs!r}, and the model's is {ours!r}"
+    return None
 
 
 def pairs_among(tensors: Sequence[Tensor]) -> list[LoraPair]:

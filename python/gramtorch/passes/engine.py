@@ -112,6 +112,12 @@ class Engine:
         engine.budget = budget
         return engine
 
+    def limited_to(self, docs: list[Document]) -> "Engine":
+        """Return an engine like this one for some of its documents, which keep their indices."""
+        engine = copy.copy(self)
+        engine.docs = docs
+        return engine
+
     def hold_share(self) -> list[Gradients]:
         """Return the gradients of this rank's share of the documents, a batch per item."""
         own = self._batches(self.ranks.partition(self.docs, lambda doc: doc.length))
@@ -302,7 +308,7 @@ class Engine:
             reason = "The model or its loss moves documents about in a batch, or mixes them"
             self._take_alone(docs[0].form, reason)
         if outcome.attributed and outcome.gradients.finite(outcome.losses.to(dense.device)):
-            return outcome.gradients
+            return replace(outcome.gradients, losses=outcome.losses)
         if len(docs) == 1:
             what = "gradient" if outcome.losses.isfinite().all() else "loss"
             raise docs[0].error(f"expected a finite {what}, got a non-finite one (NaN or inf)")

@@ -150,6 +150,7 @@ class Gradients:
     docs: Sequence[Document]
     dense: Tensor  # (documents, schema.width)
     factored: dict[Block, Factors]
+    losses: Tensor | None = None  # those of a batch that has just passed through the model
 
     def held(self, block: Block) -> Tensor | Factors:
         if block.columns is not None:
@@ -205,7 +206,9 @@ class Gradients:
             for block in list(parts[0].factored)
         }
         docs = [doc for part in parts for doc in part.docs]
-        return Gradients(parts[0].schema, docs, dense, factored)
+        losses = [part.losses for part in parts if part.losses is not None]
+        joined = torch.cat(losses) if len(losses) == len(parts) else None
+        return Gradients(parts[0].schema, docs, dense, factored, joined)
 
 
 def formed(held: Tensor | Factors) -> Tensor:

@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypedDict
 
 from torch import Tensor
@@ -49,6 +49,7 @@ class Settings:
     truncate: bool = False
     precision: str | None = None
     progress: Progress | None = None
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # the options that were named
 
     @classmethod
     def of(cls, function: str, accepted: type, options: Mapping[str, Any]) -> Self:
@@ -59,7 +60,7 @@ class Settings:
                 close = difflib.get_close_matches(name, known, 1, 0.75)
                 hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
                 raise TypeError(f"{function}() has no option {name!r}. {hint}")
-        return cls(**options)
+        return cls(**options, given=frozenset(options))
 
     def __post_init__(self) -> None:
         check_choice("reduction", self.reduction, "mean", "sum")

@@ -7,13 +7,16 @@ those rows is kept and copied. The backward pass still covers them, since its va
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from gramkernels.memory import to_device
+from gramkernels.memory import empty
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
+
+T = TypeVar("T")
 
 _FEWEST_DOCS, _SAMPLE = 4, 8
 # A group takes batches of its own, which pays only if it spares this many tokens.
@@ -46,22 +49,15 @@ class Sharing:
     """Which rows of one packed batch are computed, and where the others are copied from."""
 
     def __init__(self, prefix: Prefix, batch: Batch) -> None:
-        shared = [_shared(prefix.ids, fields["input_ids"]) for fields in batch.fields]
-        starts = [sum(batch.lengths[:i]) for i in range(len(batch))]
+        self._shared = [_shared(prefix.ids, fields["input_ids"]) for fields in batch.fields]
         self._prefix, self._tokens, self._calls = prefix, batch.tokens, Counter[Hashable]()
         self._new: dict[Hashable, Tensor] = {}
-        self._known, donor = len(prefix.ids) * bool(prefix.outputs), -1
-        if not self._known:  # The document that shares most computes the prefix for the others.
-            donor = shared.index(max(shared))
-            self._given = slice(starts[donor], starts[donor] + shared[donor])
-            shared[donor] = 0
-        places = torch.cat([torch.arange(length, device="cpu") for length in batch.lengths])
-        lengths = torch.tensor(batch.lengths, device="cpu")
-        fresh = places >= torch.tensor(shared, device="cpu").repeat_interleave(lengths)
-        sources = self._known + fresh.cumsum(0) - 1
-        origin = 0 if donor < 0 else int(sources[starts[donor]])
-        self._indices = fresh.nonzero()[:, 0], sources.where(fresh, origin + places)
-        self._moved: dict[torch.device, list[Tensor]] = {}
+        self._donor, self._known = -1, len(prefix.ids)
+        if not prefix.outputs:  # The document that shares most computes the prefix for the others.
+            self._known = max(self._shared)
+            self._donor = self._shared.index(self._known)
+            self._shared[self._donor] = 0
+        self._own = [whole - own for whole, own in zip(batch.lengths, self._shared, strict=True)]
 
     def covers(self, x: Tensor) -> bool:
         """Return whether a layer's input is the packed row, and not rows that a router chose."""
@@ -69,28 +65,30 @@ class Sharing:
 
     def computed(self, rows: Tensor) -> Tensor:
         """Return those of the batch's rows that a layer must compute."""
-        return rows.index_select(0, self._on(rows.device)[0])
+        return _joined(rows.split(_interleaved(self._shared, self._own))[1::2])
 
     def completed(self, layer: Hashable, rows: Tensor) -> Tensor:
         """Return a layer's output for the whole batch, from that for the `computed` rows."""
         self._calls[layer] += 1
-        key, sources = (layer, self._calls[layer]), self._on(rows.device)[1]
-        if self._known:
-            return torch.cat([self._prefix.outputs[key], rows]).index_select(0, sources)
-        whole = rows.index_select(0, sources)
-        self._new[key] = whole[self._given].clone()
-        return whole
+        key, parts = (layer, self._calls[layer]), rows.split(self._own)
+        if self._donor >= 0:
+            self._new[key] = parts[self._donor][: self._known].clone()
+        known = (self._new or self._prefix.outputs)[key]
+        return _joined(_interleaved([known[:length] for length in self._shared], parts))
 
     def finish(self) -> None:
         """Keep the prefix's outputs for later batches, once the forward pass has succeeded."""
-        if not self._known:
-            length = self._given.stop - self._given.start
-            self._prefix.ids, self._prefix.outputs = self._prefix.ids[:length], self._new
+        if self._donor >= 0:
+            self._prefix.ids, self._prefix.outputs = self._prefix.ids[: self._known], self._new
 
-    def _on(self, device: torch.device) -> list[Tensor]:
-        if device not in self._moved:
-            self._moved[device] = [to_device(indices, device) for indices in self._indices]
-        return self._moved[device]
+
+def _interleaved(first: Sequence[T], second: Sequence[T]) -> list[T]:
+    return [item for pair in zip(first, second, strict=True) for item in pair]
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    shape = sum(len(part) for part in parts), parts[0].shape[1]
+    return torch.cat(list(parts), out=empty(parts[0], shape, parts[0].dtype))
 
 
 def _shared(first: Tensor, second: Tensor) -> int:

@@ -10,11 +10,12 @@ import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 import gramkernels
 from gramkernels import LinearSignals, SlowPathWarning
@@ -22,11 +23,11 @@ from gramkernels.layers import allows_tf32
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
 from gramtorch.models import structure
-from gramtorch.models.patching import in_gradient_mode
+from gramtorch.models.patching import forwards, in_gradient_mode
 from gramtorch.models.precision import at_precision
 from gramtorch.passes import attribution
 from gramtorch.passes.gradients import Gradients, Products, Schema, formed
-from gramtorch.passes.head import HeadError
+from gramtorch.passes.head import HeadError, find_head
 from gramtorch.passes.losses import Loss, LossShapeError
 from gramtorch.passes.own_loss import InseparableError
 from gramtorch.passes.prefixes import Prefix
@@ -34,8 +35,7 @@ from gramtorch.passes.probes import probe_documents
 from gramtorch.passes.route import Outcome, Route, candidate_routes
 
 _GENERALISATIONS = 6
-# On distilgpt2, autograd's own float32 sums over the vocabulary are up to 8e-5 from float64.
-_TOLERANCE = 2e-4
+_TOLERANCE, _SLICE = 2e-4, 4096
 _MOST_NOISE = 0.15
 _LARGEST_SAMPLE = 1 << 20  # entries of one gradient
 _DESCRIPTIONS = {
@@ -148,8 +148,10 @@ class _Probe:
         raise _MismatchError("a trainable parameter's uses cannot be told apart by document")
 
     def _autograd(self) -> Outcome:
-        route = Route("autograd", self._loss)
-        return route.run(self._plain, self._docs[1:2], self._plain.allocate(1))
+        route, head = Route("autograd", self._loss), find_head(self._loss.model)
+        sliced = head and self._loss.rounding < 1e-5 and not head.transposed
+        with forwards({head.module: partial(_in_slices, head.layer)} if head and sliced else {}):
+            return route.run(self._plain, self._docs[1:2], self._plain.allocate(1))
 
     def _compare(self, found: Gradients, own: int, route: Route) -> None:
         (gram,) = Products(found.schema, {}, lambda block: "")(found).values()
@@ -217,6 +219,15 @@ class _Probe:
                 if any(True for _ in module.parameters(recurse=False)):
                     stack.enter_context(module.register_forward_hook(shake))
             return self._gap(self._autograd().gradients, 0)
+
+
+def _in_slices(head: Any, x: Tensor) -> Tensor:
+    """Apply a plain head a slice at a time, so that its backward pass makes no long float32 sum.
+
+    On distilgpt2, one sum over the vocabulary puts autograd itself up to 3e-4 from float64.
+    """
+    logits = torch.cat([functional.linear(x, part) for part in head.weight.split(_SLICE)], -1)
+    return logits if head.bias is None else logits + head.bias
 
 
 def _check_kernels(outcome: Outcome) -> None:

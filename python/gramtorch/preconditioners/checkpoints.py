@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from gramtorch.models import peft, structure
+from gramtorch.models import peft, structure, weights
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.preconditioners.optimizers import from_states
 from gramtorch.preconditioners.states import State
@@ -19,22 +19,28 @@ from gramtorch.preconditioners.states import State
 def from_checkpoint(model: nn.Module, path: Path) -> Preconditioner:
     """Return the preconditioner of a checkpoint's folder, or of its `optimizer.pt`."""
     path = path / "optimizer.pt" if path.is_dir() else path
-    groups, states = _read(path)
-    params, names = structure.trainable(model), _names(model, groups)
-    found = {
-        _bare(name): (group, states.get(number, {}))
-        for group, own in zip(groups, names, strict=True)
-        for name, number in zip(own, group["params"], strict=True)
-    }
-    if missing := [name for name in params if _bare(name) not in found]:
-        raise ValueError(f"precond: expected state for {missing[0]} in {path}, got none")
-    entries = {name: found[_bare(name)] for name in params}
+    groups, entries = read_states(model, path)
+    params = structure.trainable(model)
     pairs = list(peft.lora_pairs(model)) if _is_riemannion(groups) else []
     if len(pairs) != sum(len(group.get("scales", ())) for group in groups):
         raise ValueError(f"precond: expected Riemannion's state for {len(pairs)} pairs in {path}")
     precond = from_states("checkpoint", params, entries, pairs)
-    _check_weights(model, path)
+    check_weights(model, path)
     return precond
+
+
+def read_states(model: nn.Module, path: Path) -> tuple[list[State], dict[str, tuple[State, State]]]:
+    """Return the groups in an `optimizer.pt`, and each trainable parameter's group and state."""
+    groups, states = _read(path)
+    found = {
+        _bare(name): (group, states.get(number, {}))
+        for group, own in zip(groups, _names(model, groups), strict=True)
+        for name, number in zip(own, group["params"], strict=True)
+    }
+    params = structure.trainable(model)
+    if missing := [name for name in params if _bare(name) not in found]:
+        raise ValueError(f"precond: expected state for {missing[0]} in {path}, got none")
+    return groups, {name: found[_bare(name)] for name in params}
 
 
 def _read(path: Path) -> tuple[list[State], State]:
@@ -60,9 +66,9 @@ def _read(path: Path) -> tuple[list[State], State]:
         ) from error
 
 
-def _check_weights(model: nn.Module, path: Path) -> None:
+def check_weights(model: nn.Module, path: Path) -> None:
     """Refuse state that was saved beside other weights than the model has."""
-    files = [*path.parent.glob(peft.WEIGHTS_FILE), *path.parent.glob("model*.safetensors")]
+    files = weights.files_in(path.parent)
     ours, compared = peft.saved_weights(model) if files else {}, False
     remedy = "Load the model from that checkpoint, or estimate the state with precond='adam'."
     for file in files:

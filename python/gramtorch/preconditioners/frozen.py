@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -61,9 +61,18 @@ class Preconditioner:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, replacing any at `path` only once it is whole."""
+        _FORMAT.write(path, self.tensors(), self.facts())
+
+    def facts(self) -> dict[str, Any]:
+        """Return what a file holds beside `tensors`."""
         facts = {"kind": self.kind, "parameters": list(self.roots)}
-        facts |= {"unstepped": sorted(self.unstepped)} if self.unstepped else {}
-        _FORMAT.write(path, self.tensors(), facts)
+        return facts | ({"unstepped": sorted(self.unstepped)} if self.unstepped else {})
+
+    @classmethod
+    def restored(cls, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> "Preconditioner":
+        """Make a preconditioner from the results of `tensors` and `facts`."""
+        found = cls.of(facts["kind"], facts["parameters"], tensors)
+        return replace(found, unstepped=frozenset(facts.get("unstepped", ())))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Preconditioner":
@@ -71,8 +80,7 @@ class Preconditioner:
         tensors, facts = _FORMAT.read(path)
         if not facts:
             raise ValueError(f"{path}: expected a saved preconditioner, got other tensors")
-        found = cls.of(facts["kind"], facts["parameters"], tensors)
-        return replace(found, unstepped=frozenset(facts.get("unstepped", ())))
+        return cls.restored(tensors, facts)
 
     def check(self, params: Mapping[str, Tensor]) -> None:
         """Refuse a model with other trainable parameters than this was made for."""

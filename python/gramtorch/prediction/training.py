@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from gramkernels.memory import to_float64
 from gramtorch.data.documents import Docs
 from gramtorch.models import peft, structure
+from gramtorch.models.weights import restoring
 from gramtorch.optim.muon import FlatMuon
 from gramtorch.optim.riemannion import Riemannion
 from gramtorch.passes.budget import Budget
@@ -153,11 +154,6 @@ def open_fine_tuner(
     model: nn.Module, docs: Docs, recipe: Recipe, settings: Settings
 ) -> Iterator[FineTuner]:
     """Yield a fine-tuner, and afterwards put the model's weights back."""
-    with open_engine(model, docs, None, replace(settings, progress=None), training=True) as engine:
-        saved = {block.param: block.param.detach().clone() for block in engine.schema}
-        try:
-            yield FineTuner(engine, recipe)
-        finally:
-            with torch.no_grad():
-                for param, value in saved.items():
-                    param.copy_(value)
+    opening = open_engine(model, docs, None, replace(settings, progress=None), training=True)
+    with opening as engine, restoring(block.param for block in engine.schema):
+        yield FineTuner(engine, recipe)

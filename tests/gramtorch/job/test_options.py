@@ -19,6 +19,10 @@ CALLS = {
     "ridge_scores": lambda m, **o: gramtorch.ridge_scores(m, DOCS, [[0]], **o),
     "token_scores": lambda m, **o: gramtorch.token_scores(m, DOCS, DOCS[0], **o),
     "fit_preconditioner": lambda m, **o: gramtorch.fit_preconditioner(m, DOCS, "adam", **o),
+    "select": lambda m, **o: gramtorch.select(m, DOCS, DOCS, 1, **o),
+    "self_influence": lambda m, **o: gramtorch.self_influence(m, DOCS, **o),
+    "build_index": lambda m, **o: gramtorch.build_index("never-written", m, DOCS, **o),
+    "explain": lambda m, **o: gramtorch.explain(m, DOCS, DOCS, None, 1, **o),
     "predict": lambda m, **o: gramtorch.predict(m, DOCS, [[0]], **RUN, **o),
     "retrain": lambda m, **o: gramtorch.retrain(m, DOCS, [[0]], **RUN, **o),
 }
@@ -40,6 +44,8 @@ def test_a_misspelt_option_is_named_with_the_right_one(name):
         ("fit_preconditioner", "project"),
         ("fit_preconditioner", "precond"),
         ("token_scores", "store"),
+        ("self_influence", "cosine"),
+        ("build_index", "checkpoints"),
         ("predict", "distributed"),
     ],
 )
@@ -66,8 +72,8 @@ def test_a_wrong_value_is_named(options):
 
 def test_each_option_has_a_setting():
     for kind, settings, more in (
-        (PassOptions, Settings, {"query_loss_fn"}),
-        (JobOptions, JobSettings, {"by"}),
+        (PassOptions, Settings, {"query_loss_fn", "given"}),
+        (JobOptions, JobSettings, {"by", "given"}),
     ):
         assert {f.name for f in dataclasses.fields(settings)} == {*kind.__annotations__, *more}
 

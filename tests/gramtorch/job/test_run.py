@@ -74,7 +74,8 @@ def test_reductions_of_the_gram(force, keep, tmp_path):
         expected = block.T.topk(3, largest=largest)
         assert torch.equal(found.indices, expected.indices)
         assert error(found.values, expected.values) < 1e-5
-    assert gramtorch.top_k(model, DOCS, QUERIES, 99, **options).indices.shape == (5, 10)
+    with pytest.raises(ValueError, match="k: expected 1 to 10, the number of documents, got 11"):
+        gramtorch.top_k(model, DOCS, QUERIES, 11, **options)
 
     subsets = [[8, 0, 3], [3, 3, 9, 5]]
     for lambda0 in 40.0, [0.1, 10]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gramtorch
+from bench import models as bench_models
 from gramkernels.backends import cpu
 from tests.support.layers import error
 from tests.support.models import base_model, documents, loop_gram, lora_model, with_lora
@@ -61,6 +62,13 @@ def test_an_ill_conditioned_model_keeps_the_fast_path(routes):
     noise = error(loop_gram(model, DOCS), exact)
     assert noise > 1e-4
     assert error(gramtorch.gram(model, DOCS), exact) < 10 * noise
+    assert routes[0].name == "packed"
+
+
+def test_rounding_over_a_large_vocabulary_does_not_fail_the_check(routes):
+    """On these tokens, plain float32 autograd is itself 3e-4 from float64."""
+    model = bench_models.with_adapter(bench_models.pretrained("distilbert/distilgpt2"))
+    gramtorch.plan(model, [{"input_ids": [16725, 10724, 32692, 4996, 9687, 42039, 23756, 11]}])
     assert routes[0].name == "packed"
 
 

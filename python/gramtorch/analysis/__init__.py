@@ -1,0 +1,1 @@
+"""What people do with scores: selecting documents, and reports to look at."""

@@ -1,0 +1,142 @@
+"""Self-contained HTML pages with no scripts, in which users' text is only ever text."""
+
+import base64
+import html
+import io
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+import matplotlib
+import torch
+from matplotlib.image import imsave
+from scipy.cluster import hierarchy
+from torch import Tensor
+
+from gramkernels.checks import check_finite, check_float, require_tensors
+from gramtorch.analysis.text import spelt, visible
+from gramtorch.files.drafts import drafted
+
+_LARGEST_SIDE = 8192  # Clustering holds the distances of all pairs.
+_LABELLED_SIDE, _PIXELS = 64, 2048
+
+
+@dataclass(frozen=True)
+class Report:
+    """A page of HTML. A notebook shows it, and `save` writes it to a file that needs no other."""
+
+    html: str = field(repr=False)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the page. An existing file is an error, unless `overwrite` is set."""
+        if Path(path).exists() and not overwrite:
+            raise FileExistsError(f"{path} exists. Choose another name, or pass overwrite=True.")
+        with drafted(path, overwrite=overwrite) as draft:
+            draft.write_text(self.html, "utf-8")
+
+    def _repr_html_(self) -> str:
+        style = "width: 100%; height: 640px; border: 0"
+        return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
+
+
+class Entry(NamedTuple):
+    name: str
+    score: float
+    tokens: list[tuple[str, float]]
+
+
+class Section(NamedTuple):
+    name: str
+    text: str
+    helpful: list[Entry]
+    harmful: list[Entry]
+
+
+class HeatMap(NamedTuple):
+    """A small map has `cells`, with a value and a colour each. A large one is a `picture`."""
+
+    rows: list[str]
+    cols: list[str]
+    unit: str
+    limit: float
+    cells: list[list[tuple[float, str]]] | None
+    picture: str | None
+
+
+def heat_map(
+    gram: Tensor, names: Sequence[str] | None = None, queries: Sequence[str] | None = None
+) -> Report:
+    """Return a heat map of a Gram, with similar documents next to each other.
+
+    Args:
+        gram: (N, N) or (N, Q), with up to 8,192 on a side. A symmetric one is shown as cosines.
+        names: a label for each row.
+        queries: a label for each column, if those are not the documents.
+    """
+    require_tensors(gram=gram)
+    check_float("gram", gram, ("N", "Q"))
+    if not 0 < min(gram.shape) <= max(gram.shape) <= _LARGEST_SIDE:
+        raise ValueError(
+            f"gram: expected 1 to {_LARGEST_SIDE:,} on a side, got {tuple(gram.shape)}"
+        )
+    check_finite("gram", gram)
+    for option, labels, count in ("names", names, len(gram)), ("queries", queries, gram.shape[1]):
+        if labels is not None and len(labels) != count:
+            raise ValueError(f"{option}: expected {count} labels, got {len(labels)}")
+    return page([], clustered(gram, names, queries))
+
+
+def clustered(gram: Tensor, names: Sequence[str] | None, queries: Sequence[str] | None) -> HeatMap:
+    """Order the rows and the columns by average-linkage clustering, and colour the entries."""
+    values = gram.detach().cpu().double()
+    square = queries is None and len(values) == values.shape[1]
+    square = square and bool((values - values.T).norm() <= 1e-3 * values.norm())
+    square = square and bool(values.diagonal().min() >= 0)
+    if square:
+        norms = values.diagonal().sqrt()
+        values = (values / norms / norms[:, None]).nan_to_num(0, 0, 0)
+        rows = cols = _order(values)
+        values.fill_diagonal_(0)
+    else:
+        units = (torch.nn.functional.normalize(side, eps=1e-300) for side in (values, values.T))
+        rows, cols = (_order(unit @ unit.T) for unit in units)
+    values = values[rows][:, cols]
+    limit = float(values.abs().max()) or 1.0
+    labels = [
+        [f"{i if own is None else own[i]}"[:200] for i in order]
+        for own, order in ((names, rows), (names if square else queries, cols))
+    ]
+    unit, colours = "cosine" if square else "score", matplotlib.colormaps["RdBu_r"]
+    if max(values.shape) <= _LABELLED_SIDE:
+        cells = [
+            [(own, matplotlib.colors.to_hex(colours(0.5 + own / limit / 2))) for own in row]
+            for row in values.tolist()
+        ]
+        return HeatMap(labels[0], labels[1], unit, limit, cells, None)
+    size = min(len(values), _PIXELS), min(values.shape[1], _PIXELS)
+    pixels, file = torch.nn.functional.adaptive_avg_pool2d(values[None], size)[0], io.BytesIO()
+    imsave(file, pixels.numpy(), vmin=-limit, vmax=limit, cmap=colours, format="png")
+    return HeatMap(
+        labels[0], labels[1], unit, limit, None, base64.b64encode(file.getvalue()).decode()
+    )
+
+
+def page(sections: Sequence[Section], heat: HeatMap) -> Report:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"line": visible, "text": _with_lines}
+    template = Path(__file__).with_name("report.html").read_text("utf-8")
+    return Report(environment.from_string(template).render(sections=sections, heat=heat))
+
+
+def _with_lines(text: str) -> str:
+    return "\n".join(map(spelt, text.split("\n")))
+
+
+def _order(cosines: Tensor) -> list[int]:
+    if len(cosines) < 3:
+        return list(range(len(cosines)))
+    distances = (1 - cosines[torch.ones_like(cosines, dtype=torch.bool).triu(1)]).clamp(min=0)
+    return hierarchy.leaves_list(hierarchy.linkage(distances.numpy(), "average")).tolist()

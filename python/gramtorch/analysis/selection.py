@@ -1,0 +1,67 @@
+"""Chooses the documents that most help a set of queries."""
+
+import math
+from functools import partial
+from typing import Unpack
+
+import torch
+from torch import Tensor, nn
+
+from gramtorch.data.documents import Docs
+from gramtorch.job import results
+from gramtorch.job.options import JobOptions, JobSettings
+
+_CANDIDATES = 8  # for each document that is wanted
+
+
+def select(
+    model: nn.Module,
+    docs: Docs,
+    queries: Docs,
+    k: int,
+    *,
+    lambda0: float | None = None,
+    **options: Unpack[JobOptions],
+) -> Tensor:
+    """Return the indices of the k documents that most help the queries, the first choice first.
+
+    Documents are ranked by their mean score over the queries. The options are those of `gram`.
+
+    Args:
+        lambda0: discount documents that repeat those already chosen, with this ridge in multiples
+            of their Gram's mean eigenvalue. A smaller one discounts more. The choice is then made
+            among the 8k best, which take another pass and a Gram of their own.
+    """
+    settings = JobSettings.of("select", JobOptions, options)
+    if lambda0 is None:
+        return results.extremes(model, docs, queries, k, [1], settings, pooled=True)[0].indices[0]
+    if not 0 < lambda0 < math.inf:
+        raise ValueError(f"lambda0: expected a positive number, got {lambda0}")
+    items = results.reusable(docs, settings)
+    results.check_count(k, len(items))
+    settings = results.with_fixed_precond(model, items, settings)
+    count = min(_CANDIDATES * k, len(items))
+    (scores,), (rows,) = results.extremes(model, items, queries, count, [1], settings, pooled=True)[
+        0
+    ]
+    gram = results.on_part(model, items, rows.tolist(), settings, partial(results.square, model))
+    return rows[greedy(gram, scores, k, lambda0)]
+
+
+def greedy(gram: Tensor, scores: Tensor, k: int, lambda0: float) -> list[int]:
+    """Add, k times, the document that most raises bᵀ (G + λ I)⁻¹ b over those chosen.
+
+    That is how much of the queries' gradient a ridge regression on theirs explains. Each step
+    extends a Cholesky factor, which takes the chosen documents' part out of the others' `scores`.
+    """
+    gram, residuals = gram.cpu().double(), scores.cpu().double().clone()
+    ridge = max(lambda0 * float(gram.diagonal().mean()), 1e-300)
+    left, factor, chosen = gram.diagonal() + ridge, gram.new_zeros(k, len(gram)), list[int]()
+    for row in factor:
+        gains = residuals / left.sqrt()
+        gains[chosen] = -torch.inf
+        chosen.append(best := int(gains.argmax()))
+        row.copy_((gram[best] - factor[:, best] @ factor) / left[best].sqrt())
+        residuals -= row * gains[best]
+        left = (left - row.square()).clamp(min=ridge)
+    return chosen

@@ -1,0 +1,85 @@
+"""Sums a result over a run's checkpoints, each with its own weights, preconditioner and rate."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from gramtorch.job.options import Folders, JobSettings
+from gramtorch.models import peft, structure, weights
+from gramtorch.models.patching import reserved
+from gramtorch.preconditioners.checkpoints import read_states
+
+T = TypeVar("T")
+
+
+def summed(model: nn.Module, settings: JobSettings, compute: Callable[[JobSettings], T]) -> T:
+    """Return Σ rate · compute(settings), or with no checkpoints just `compute(settings)`.
+
+    The result is a tensor, or a list or dict of tensors. The model's weights are put back.
+    """
+    if settings.checkpoints is None:
+        return compute(settings)
+    model, total = structure.unwrap(model), None
+    with reserved(model):
+        rates = _rates(model, settings.checkpoints, own_state="precond" not in settings.given)
+        with weights.restoring(peft.saved_weights(model).values()):
+            for number, (folder, rate) in enumerate(rates.items()):
+                own = replace(settings, checkpoints=None)
+                if "precond" not in settings.given:
+                    own = replace(own, precond=folder)
+                if settings.store is not None:
+                    own = replace(own, store=Path(settings.store, f"{number}-{folder.name}"))
+                if rate:
+                    weights.load(model, folder)
+                    total = _add(total, compute(own), rate)
+    return total  # type: ignore[return-value]
+
+
+def _add(total: Any, term: Any, rate: float) -> Any:
+    if isinstance(term, Tensor):
+        return term.mul_(rate) if total is None else total.add_(term, alpha=rate)
+    if isinstance(term, dict):
+        return {key: _add(total and total[key], own, rate) for key, own in term.items()}
+    return [_add(total and total[i], own, rate) for i, own in enumerate(term)]
+
+
+def _rates(model: nn.Module, given: Folders, *, own_state: bool) -> dict[Path, float]:
+    """Check every checkpoint before any work, and return each one's learning rate."""
+    names: Any = [given] if isinstance(given, str | os.PathLike) else given
+    rates = {}
+    for name in names:
+        inside = [] if isinstance(given, Mapping) else Path(name).glob("checkpoint-*/")
+        for folder in sorted(inside, key=lambda own: (len(own.name), own.name)) or [Path(name)]:
+            weights.check(model, folder)
+            if folder in rates:
+                raise ValueError(f"checkpoints: expected each once, got {folder} twice")
+            saved = _saved_rate(model, folder) if own_state or not isinstance(given, Mapping) else 0
+            rates[folder] = float(given[name]) if isinstance(given, Mapping) else saved
+            if not 0 <= rates[folder] < math.inf:
+                raise ValueError(f"checkpoints: expected a rate >= 0, got {rates[folder]}")
+    remedy = "Give the rates yourself, as a mapping from folders."
+    if not any(rates.values()):
+        raise ValueError(f"checkpoints: expected a learning rate above 0, got none. {remedy}")
+    for folder in (folder for folder, rate in rates.items() if not rate):
+        logging.getLogger("gramtorch").warning(
+            "%s adds nothing, as its rate is 0. %s", folder, remedy
+        )
+    return rates
+
+
+def _saved_rate(model: nn.Module, folder: Path) -> float:
+    if not (file := folder / "optimizer.pt").exists():
+        raise ValueError(
+            f"checkpoints: expected optimizer.pt in {folder}, got none. Without it, give "
+            "`precond`, and the rates as a mapping from folders."
+        )
+    rates = {group["lr"] for group, _ in read_states(model, file)[1].values()}
+    if len(rates) > 1 or None in rates:
+        raise ValueError(f"checkpoints: expected one learning rate in {file}, got {rates}")
+    return float(rates.pop())

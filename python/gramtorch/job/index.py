@@ -1,0 +1,128 @@
+"""An index as its readers see it: a corpus, its features, and the options that it has fixed."""
+
+import bisect
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+from torch import nn
+
+from gramtorch.data import archive, documents
+from gramtorch.data.documents import Document, Picked
+from gramtorch.files.digests import digest
+from gramtorch.files.folder import Folder
+from gramtorch.files.tensorfile import Format
+from gramtorch.job import identity
+from gramtorch.job.options import JobSettings
+from gramtorch.passes.engine import Engine, Layout
+from gramtorch.preconditioners import resolve
+from gramtorch.preconditioners.frozen import Preconditioner
+
+FORMAT = Format("gramkernels.index", 1)
+CONTENTS, PRECONDITIONER = "contents", "frozen"
+#: The options that an index's features depend on, besides the preconditioner.
+FIXED = "reduction", "beta", "precision", "cosine", "storage", "project", "seed"
+
+
+class Index(Picked):
+    """A folder that `build_index` has made. It stands wherever `docs` does.
+
+    A job on it takes the options that it was built with, and refuses other weights. Opening and
+    querying it write nothing, so any number of processes may do so at once. `index[i]` is document
+    i, with tensors for its numbers. Documents that are added later show once it is opened again.
+
+    Attributes:
+        options: those that it was built with, except `precond`.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Folder(folder, FORMAT)
+        if (manifest := self.folder.manifest()) is None:
+            raise ValueError(f"index: expected a folder from build_index, got {self.folder.path}")
+        if not self.folder.file(CONTENTS).exists():
+            raise ValueError(
+                f"index: {self.folder.path} is only half built. Build it again with the same "
+                "arguments, which goes on from where it stopped."
+            )
+        self.options: dict[str, Any] = manifest[1]["options"]
+        self.layout = Layout(manifest[1]["factored"], manifest[1]["idle"])
+        contents = archive.from_json(self.folder.get(CONTENTS)[0][CONTENTS])
+        self.keys: list[str] = contents["keys"]
+        self.files: list[tuple[str, int]] = contents["files"]
+        self.sketch_key: str | None = contents["sketch"]
+        #: Whether jobs read its features, or compute them again from its documents.
+        self.stored = True
+        self._starts = [0, *itertools.accumulate(count for _, count in self.files)]
+        self._file = lru_cache(16)(lambda name: archive.unpack(self.folder.get(name)[0]))
+        super().__init__(self._document, range(len(self.keys)))
+
+    def __repr__(self) -> str:
+        return f"Index({str(self.folder.path)!r}, {len(self)} documents)"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (
+            Index,
+            (self.folder.path,),
+            {k: vars(self)[k] for k in ("_rows", "stored", "options")},
+        )
+
+    @cached_property
+    def precond(self) -> Preconditioner:
+        """The preconditioner that it has frozen."""
+        return frozen_in(self.folder)
+
+    @property
+    def documents(self) -> Picked:
+        """Its documents alone, for a job with other weights or options."""
+        return Picked(self._document, self._rows)
+
+    def exactly(self, rows: Sequence[int], **changes: Any) -> "Index":
+        """Return a view of some documents. Features that are not exact are computed again."""
+        view = object.__new__(Index)
+        vars(view).update(vars(self), _rows=[self._rows[row] for row in rows])
+        view.options = self.options | {"storage": None, "project": None} | changes
+        view.stored = self.stored and view.options == self.options
+        return view
+
+    def adopt(self, model: nn.Module, settings: JobSettings) -> JobSettings:
+        """Return the settings with the index's own options. Other values of those are refused."""
+        if settings.store is not None:
+            raise ValueError("store: expected none with an index, which has the gradients already")
+        names = [name for name in FIXED if name in settings.given]
+        names = [name for name in names if name != "seed" or self.options["project"]]
+        self.folder.compare(self.options, {name: getattr(settings, name) for name in names})
+        if "precond" in settings.given:
+            source, own = resolve(model, settings.precond), self.precond
+            if isinstance(source, str):
+                self.folder.compare({"precond": own.kind}, {"precond": source})
+            elif digest(source.tensors()) != digest(own.tensors()):
+                raise self.folder.refusal("precond changed")
+        own_options: Any = self.options | ({"truncate": True} if settings.truncate else {})
+        return replace(settings, **own_options, precond=self.precond)
+
+    def verify(self, engine: Engine) -> None:
+        """Refuse other weights, another configuration or another loss."""
+
+        def find(key: str) -> Document:
+            doc = self._document(self.keys.index(key))
+            return documents.read("docs", [doc], engine.loss.rules("docs"))[0]
+
+        identity.claim_or_verify(self.folder, engine, key_of(engine), find)
+
+    def _document(self, row: int) -> Mapping[str, Any]:
+        number = bisect.bisect(self._starts, row) - 1
+        return dict(self._file(self.files[number][0])[row - self._starts[number]])
+
+
+def key_of(engine: Engine) -> dict[str, Any]:
+    """Return what identifies the weights and the loss. β is among the index's options."""
+    found = identity.settings(engine) | identity.of_code(engine)
+    return {name: value for name, value in found.items() if name != "beta"}
+
+
+def frozen_in(folder: Folder) -> Preconditioner:
+    tensors, facts = folder.get(PRECONDITIONER)
+    return Preconditioner.restored({name: own.clone() for name, own in tensors.items()}, facts)

@@ -1,0 +1,141 @@
+import html
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from matplotlib.image import imread
+
+import gramtorch
+from tests.support.layers import error
+from tests.support.models import with_lora
+from tests.support.texts import byte_model, byte_tokenizer
+
+HOSTILE = '"></span><script>document.title="ran"</script><img src=x onerror=alert(1)>{{7*7}}'
+TEXTS = ["Tides rise à 潮.", f"Tides {HOSTILE}", "Bread\x1b[2J\u202e rises.", "QQQQ ZZZZ", "9 8 7"]
+
+
+class Page(HTMLParser):
+    """The tags of a page, and each token's text and score, by document."""
+
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.docs, self._inside = set(), [], False
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        if dict(attrs).get("class") == "text":
+            self.docs.append([])
+        if tag == "span":
+            self.docs[-1].append(["", float(dict(attrs)["title"])])
+        self._inside = tag == "span"
+
+    def handle_endtag(self, tag):
+        self._inside = False
+
+    def handle_data(self, data):
+        if self._inside:
+            self.docs[-1][-1][0] += data
+
+
+@pytest.fixture(scope="module")
+def subject():
+    tokenizer, model = byte_tokenizer(), with_lora(byte_model())
+    docs = [doc | {"id": HOSTILE} for doc in gramtorch.encode(tokenizer, TEXTS)]
+    queries = gramtorch.encode(tokenizer, ["Tides rise.", "~~~"], eos=False)
+    return model, docs, queries, tokenizer
+
+
+@pytest.mark.parametrize("options", [{"precond": "adam"}, {"cosine": True}], ids=str)
+def test_a_report_has_the_extremes_and_their_tokens(subject, options):
+    model, docs, queries, _ = subject
+    page, gram = (
+        Page(gramtorch.explain(*subject, 2, **options).html),
+        gramtorch.gram(model, docs, queries, **options),
+    )
+    expected = [
+        (i, float(column[i]))
+        for column in gram.T
+        for sign in (1, -1)
+        for i in (sign * column).topk(2).indices.tolist()
+        if sign * column[i] > 0
+    ]
+    assert not page.tags & {"script", "img", "link"}
+    assert min(score for _, score in expected) < 0
+    for tokens, (i, score) in zip(page.docs, expected, strict=True):
+        shown = TEXTS[i].replace("\x1b", r"\x1b").replace("\u202e", r"\u202e")
+        assert "".join(word for word, _ in tokens) == f"<s>{shown}</s>"
+        assert abs(sum(own for _, own in tokens) - score) < 0.01 * sum(
+            abs(own) for _, own in tokens
+        )
+
+
+def test_an_index_gives_the_same_report(subject, tmp_path):
+    model, docs, *rest = subject
+    index = gramtorch.build_index(tmp_path, model, docs, project=16)
+    scores = (
+        torch.tensor(
+            [own for doc in Page(gramtorch.explain(model, d, *rest, 2).html).docs for _, own in doc]
+        )
+        for d in (index, docs)
+    )
+    assert error(*scores) < 0.01
+
+
+@pytest.mark.parametrize("count", [12, 90])
+def test_a_heat_map_is_ordered_by_cluster(count):
+    features = torch.randn(3, 50).repeat(count // 3, 1) + 0.3 * torch.randn(count, 50)
+    names = [f"<topic {i % 3}>" for i in range(count)]
+    for gram in features @ features.T, features @ features[:7].T:
+        page = gramtorch.heat_map(gram, names).html
+        topics = re.findall(r"<bdi>&lt;topic (\d)&gt;", page)
+        assert len(topics) == count
+        assert sum(a != b for a, b in zip(topics, topics[1:], strict=False)) == 2  # noqa: RUF007
+
+
+def test_bad_input_and_existing_files(tmp_path):
+    for gram, names in (
+        (torch.ones(2, 2), "abc"),
+        (torch.ones(3), None),
+        (torch.ones(1, 9000), None),
+        (torch.full((2, 2), torch.nan), None),
+    ):
+        with pytest.raises(ValueError, match="expected"):
+            gramtorch.heat_map(gram, names)
+    (tmp_path / "a.html").write_text("mine")
+    with pytest.raises(FileExistsError):
+        gramtorch.heat_map(torch.zeros(4, 4)).save(tmp_path / "a.html")
+    assert (tmp_path / "a.html").read_text() == "mine"
+
+
+def test_results_show_in_a_notebook(subject):
+    report = gramtorch.heat_map(torch.eye(2), [HOSTILE, "b"])
+    frame = report._repr_html_()
+    assert Page(frame).tags == {"iframe"}
+    assert html.unescape(re.search(r'(?s)<iframe sandbox .*srcdoc="(.*)"', frame)[1]) == report.html
+    best = gramtorch.top_k(*subject[:3], 1)
+    assert (
+        f"<b>{int(best.indices[1, 0])}</b><br>{float(best.values[1, 0]):+.3g}" in best._repr_html_()
+    )
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_in_a_browser(subject, tmp_path):
+    gramtorch.explain(*subject, 3).save(file := tmp_path / "report.html")
+
+    def browse(*flags):
+        quiet = "--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"
+        own = f"--user-data-dir={tmp_path / 'profile'}", "--window-size=1100,1100"
+        command = ["chromium", *quiet, *own, *flags, file.as_uri()]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+
+    dom = browse("--dump-dom")
+    assert "<title>gramkernels report</title>" in dom
+    assert not Page(dom).tags & {"script", "img"}
+    assert any(HOSTILE in "".join(word for word, _ in doc) for doc in Page(dom).docs)
+    browse(f"--screenshot={tmp_path / 'page.png'}")
+    red, _, blue = torch.from_numpy(imread(tmp_path / "page.png")).unbind(2)[:3]
+    assert (red - blue > 0.3).sum() > 200 < (blue - red > 0.3).sum()
