@@ -27,9 +27,9 @@ def near_copy(doc: dict[str, list[int]]) -> dict[str, list[int]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--work", type=Path, default=Path("horizon-study"))
+    parser.add_argument("--work", type=Path, default=Path("build/horizon"))
     work = parser.parse_args().work
-    work.mkdir(exist_ok=True)
+    work.mkdir(parents=True, exist_ok=True)
     subject = argparse.Namespace(model="small", device="cpu", work=work, **horizon_study.SMALL)
     model, texts = horizon_study.subject(subject)
     for copies in COPIES, 1:
