@@ -2,11 +2,13 @@
 
 ./run study index [--exact 2000] [--sketched 5000]
 
-Each call is the first in a new process. The index's files are in the page cache.
+Each call is the first in a new process. An exact index is asked twice: at once, and after its
+files have reached the disk and been read.
 """
 
 import argparse
 import multiprocessing
+import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -89,7 +91,11 @@ def main() -> None:
             truth = run("pass", count, 10)
             run("build", count)
             run("ask", count, 10, truth)
+            os.sync()
+            run("ask", count, 10, truth)
             run("diagonal", count)
+        if not args.sketched:
+            return
         truth = run("pass", args.sketched, 20)
         run("sketch", args.sketched)
         for queries in 1, 20:

@@ -11,7 +11,7 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -23,7 +23,7 @@ jobs:
 
   oldest:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     env:
       TORCH: torch
       PACKAGES: -c .ci/oldest.txt
@@ -34,4 +34,5 @@ jobs:
           python-version: "3.12"
       - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: ./run test
+      - run: ./run standin
       - run: ./run compile

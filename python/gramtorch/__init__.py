@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from gramtorch.optim.riemannion import Riemannion
     from gramtorch.optim.start import locally_optimal_init
     from gramtorch.preconditioners.frozen import Preconditioner
-    from gramtorch.prediction.forecast import Prediction, predict
+    from gramtorch.prediction.forecast import Prediction, UnreliableWarning, predict
     from gramtorch.prediction.retraining import NotLearnedWarning, retrain
     from gramtorch.prediction.runs import Runs
     from gramtorch.scores.lds import LDS, lds
@@ -47,6 +47,7 @@ _HOMES = {
     "SelfInfluence": "job.diagonal",
     "SlowPathWarning": "passes.selfcheck",
     "TopK": "job.sinks",
+    "UnreliableWarning": "prediction.forecast",
     "build_index": "job.indexing",
     "capture": "hooks.capture",
     "encode": "data.texts",

@@ -16,6 +16,7 @@ def report(tmp_path, pytestconfig):
 
 
 @pytest.mark.long
+@pytest.mark.standin
 def test_rehearsal(report):
     status, found = report()
     assert found["sections"].pop("pretrained") == "not run"

@@ -75,6 +75,9 @@ ENTRY_POINTS = {
     "capture": lambda m, _: captured(m, gramtorch.fit_preconditioner(m, DOCS, "ekfac")),
     "retrain": lambda m, _: gramtorch.retrain(m, DOCS, [[0, 1]], optimizer="sgd", lr=0.1, steps=1),
     "predict": lambda m, _: gramtorch.predict(m, DOCS, [[0]], optimizer="sgd", budget=0.5, **RUN),
+    "trainer": lambda m, _: gramtorch.predict(
+        m, DOCS, [[0, 1]], args={"learning_rate": 3e-3}, budget=1
+    ),
     "Riemannion": lambda m, _: optimized(m),
     "RidgePath": lambda m, _: ridges(m),
 }
@@ -105,7 +108,7 @@ def compare(name, folder, place, context):
     model = place(model)
     with context:
         found = ENTRY_POINTS[name](model, folder)
-    assert error(found, expected) < (2e-3 if name in ("retrain", "predict") else 1e-4)
+    assert error(found, expected) < (2e-3 if name in ("retrain", "predict", "trainer") else 1e-4)
 
 
 @pytest.mark.parametrize("name", ENTRY_POINTS)

@@ -215,10 +215,12 @@ def predict(
     *,
     subset: o.Subset = None,
     ids: o.Ids = None,
-    optimizer: o.Optimizer = "adam",
-    lr: o.Rate = 1e-4,
-    steps: o.Steps = 16,
-    budget: o.Budget = 0.125,
+    leave_out: Annotated[
+        bool,
+        Option("--leave-out", help="Predict what leaving the subset out of a run on DOCS does."),
+    ] = False,
+    queries: Annotated[Path | None, Option(help="The documents whose losses to predict.")] = None,
+    training: o.Training,
     top: o.Top = 10,
     out: o.Table = None,
     source: o.Source,
@@ -228,21 +230,18 @@ def predict(
     outputs.check(out, overwrite, table=True)
     from gramtorch.cli import forecast as f
 
-    f.predict(f.Run(source, f.Recipe(optimizer, lr, steps), budget), (subset, ids), top, out)
+    f.predict(f.Run.of(source, training), (subset, ids), leave_out, queries, top, out)
 
 
 @app.command()
 @o.command
 def validate(
     *,
-    optimizer: o.Optimizer = "adam",
-    lr: o.Rate = 1e-4,
-    steps: o.Steps = 16,
+    training: o.Training,
     runs: Annotated[int, Option(min=4, max=100_000, help="Random subsets to retrain on.")] = 8,
     size: Annotated[
         int | None, Option(min=1, help="Documents per subset.", show_default="an eighth, up to 8")
     ] = None,
-    budget: o.Budget = 0.125,
     protocol: Annotated[
         Literal["within", "trak"], Option(help="How the LDS is computed.")
     ] = "within",
@@ -257,8 +256,7 @@ def validate(
     folder = outputs.new_folder(out, "gramkernels-validation")
     from gramtorch.cli import forecast as f
 
-    run = f.Run(source, f.Recipe(optimizer, lr, steps), budget)
-    f.validate(run, f.Trial(runs, size, protocol, store), folder)
+    f.validate(f.Run.of(source, training), f.Trial(runs, size, protocol, store), folder)
 
 
 @app.command()

@@ -1,16 +1,17 @@
 """The commands `predict` and `validate`."""
 
+import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rich.console import Console
 
 import gramtorch
 from gramtorch.cli import outputs, plots, records, scores, terminal
 from gramtorch.cli.inputs import open_inputs
-from gramtorch.cli.options import Source
+from gramtorch.cli.options import Source, Training
 from gramtorch.prediction import validation
-from gramtorch.prediction.training import Recipe
+from gramtorch.prediction.arguments import Arguments
 from gramtorch.prediction.validation import Horizon
 from gramtorch.scores import subsets
 
@@ -19,35 +20,58 @@ class Run(NamedTuple):
     """What both commands are told: a model, its documents, and the run to predict."""
 
     source: Source
-    recipe: Recipe
-    budget: float
+    recipe: dict[str, Any]  # `args`, or `optimizer`, `lr` and `steps`
+    budget: float | None
 
-
-def predict(run: Run, wanted: scores.Wanted, top: int, out: Path | None) -> None:
-    docs, recipe = records.read(run.source.docs), run.recipe
-    ids = records.ids_of(record.id for record in docs)
-    subset = scores.select(wanted, ids)
-    with (
-        open_inputs(run.source, {"docs": docs}) as inputs,
-        Console(stderr=True).status("Predicting"),
-    ):
-        found = gramtorch.predict(
-            inputs.model,
-            inputs.docs,
-            [subset],
-            optimizer=recipe.optimizer,
-            lr=recipe.lr,
-            steps=recipe.steps,
-            budget=run.budget,
-            details=True,
-            **run.source.options(),
+    @classmethod
+    def of(cls, source: Source, training: Training) -> "Run":
+        plain = training.plain()
+        if training.args is None:
+            return cls(
+                source, {"optimizer": "adam", "lr": 1e-4, "steps": 16} | plain, training.budget
+            )
+        if plain:
+            raise ValueError(
+                f"--{min(plain)}: expected none beside --args, which has the whole run"
+            )
+        return cls(
+            source, {"args": Arguments.of(records.read_settings(training.args))}, training.budget
         )
+
+    def options(self) -> Any:
+        return self.source.options() | self.recipe
+
+
+def predict(
+    run: Run,
+    wanted: scores.Wanted,
+    leave_out: bool,
+    queries: Path | None,
+    top: int,
+    out: Path | None,
+) -> None:
+    if leave_out and "args" not in run.recipe:
+        raise ValueError("--leave-out: expected --args too, got none")
+    files = records.read_all(run.source.docs, queries)
+    subset = scores.select(wanted, records.ids_of(record.id for record in files["docs"]))
+    with (
+        open_inputs(run.source, files) as inputs,
+        Console(stderr=True).status("Predicting"),
+        warnings.catch_warnings(action="ignore", category=gramtorch.UnreliableWarning),
+    ):
+        options = run.options() | {"queries": inputs.queries, "leave_out": leave_out}
+        found = gramtorch.predict(*inputs[:2], [subset], budget=run.budget, details=True, **options)
+    what = "from leaving the subset out" if leave_out else "after the run"
+    if "args" not in run.recipe:
+        what = "after {steps} steps of {optimizer} at lr {lr:g}".format(**run.recipe)
     terminal.say(
-        f"Loss changes in nats after {recipe.steps} steps of {recipe.optimizer} "
-        f"at lr {recipe.lr:g}. Negative: the loss falls. Method: {found.methods[0]}."
+        f"Loss changes in nats {what}. Negative: the loss falls. Method: {found.methods[0]}."
     )
-    changes = found.changes[0].tolist()
-    scores.show(changes, subset, list(map(scores.describe, docs)), top, "change", gain=-1)
+    if found.methods[0].endswith("unreliable"):
+        terminal.say("The gradients change too much over this run to trust the prediction.")
+    targets, changes = files.get("queries", files["docs"]), found.changes[0].tolist()
+    subset, ids = [] if queries else subset, records.ids_of(record.id for record in targets)
+    scores.show(changes, subset, list(map(scores.describe, targets)), top, "change", gain=-1)
     scores.save(out, ids, subset, "change", changes)
 
 
@@ -59,7 +83,7 @@ class Trial(NamedTuple):
 
 
 def validate(run: Run, trial: Trial, folder: Path) -> None:
-    docs, recipe = records.read(run.source.docs), run.recipe
+    docs = records.read(run.source.docs)
     size = trial.size or min(max(len(docs) // 8, 1), 8)
     if len(docs) < size + 3:
         raise ValueError(
@@ -71,16 +95,9 @@ def validate(run: Run, trial: Trial, folder: Path) -> None:
     chosen = subsets.sample(len(docs), trial.runs, size, run.source.seed)
     with open_inputs(run.source, {"docs": docs}) as (model, tokens, *_):
         with terminal.progress_bar(trial.runs, "Retraining") as advance:
+            options = run.options() | {"progress": advance}
             runs = gramtorch.retrain(
-                model,
-                tokens,
-                chosen,
-                optimizer=recipe.optimizer,
-                lr=recipe.lr,
-                steps=recipe.steps,
-                store=trial.store,
-                details=True,
-                **run.source.options() | {"progress": advance},
+                model, tokens, chosen, store=trial.store, details=True, **options
             )
         with Console(stderr=True).status("Predicting"):
             horizons = validation.validate(
@@ -92,8 +109,8 @@ def validate(run: Run, trial: Trial, folder: Path) -> None:
                 **run.source.options(),
             )
     if not horizons:
-        raise ValueError(f"--lr: expected runs that stay finite, got none at {recipe.lr:g}")
-    _show(horizons, recipe.steps)
+        raise ValueError("expected runs that stay finite, got none. Lower the learning rate.")
+    _show(horizons, run.recipe.get("steps", 0))
 
     folder.mkdir(parents=True, exist_ok=True)
     columns = ["steps", "predictor", "lds", "low", "high", "gain", "gain_low", "gain_high"]

@@ -137,6 +137,41 @@ class Scoring:
         return source.options() | own | {name: value for name, value in more.items() if value}
 
 
+@dataclass(frozen=True)
+class Training:
+    """The run to predict."""
+
+    args: Annotated[
+        Path | None,
+        Option(
+            help="A JSON or YAML file of the run's TrainingArguments.", exists=True, dir_okay=False
+        ),
+    ] = None
+    optimizer: Annotated[
+        Literal["sgd", "adam", "muon", "riemannion"] | None,
+        Option(help="The optimizer of a full-batch run.", show_default="adam"),
+    ] = None
+    lr: Annotated[
+        float | None, Option("--lr", min=0, help="Its learning rate.", show_default="1e-4")
+    ] = None
+    steps: Annotated[
+        int | None, Option(min=1, max=10_000_000, help="Its steps.", show_default="16")
+    ] = None
+    budget: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            help="The share of retraining's steps to spend.",
+            show_default="1/8, or 1/3 with --args",
+        ),
+    ] = None
+
+    def plain(self) -> dict[str, Any]:
+        """Return the settings of a full-batch run that were given."""
+        return _changed(self, "optimizer", "lr", "steps")
+
+
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output file.")]
 Queries = Annotated[Path, Option(help="The documents to explain, in a file like DOCS.")]
 QueryLossOn = Annotated[
@@ -152,13 +187,5 @@ Subset = Annotated[str | None, Option(help="The documents to train on, from 0: 0
 Ids = Annotated[str | None, Option(help="Or their ids, with commas between.")]
 Top = Annotated[int, Option(min=1, help="How many gainers and losers to list.")]
 Table = Annotated[Path | None, Option("--out", help="Save every document's result (JSON or CSV).")]
-Optimizer = Annotated[
-    Literal["sgd", "adam", "muon", "riemannion"], Option(help="The run's optimizer.")
-]
-Rate = Annotated[float, Option("--lr", min=0, help="The run's learning rate.")]
-Steps = Annotated[int, Option(min=1, max=10_000_000, help="Full-batch steps on the subset.")]
-Budget = Annotated[
-    float, Option(min=0, max=1, help="The share of those steps that a replay may take.")
-]
 GramFile = Annotated[Path, Argument(help="A Gram file.", exists=True, dir_okay=False)]
 Texts = Annotated[Path | None, Option(help="The documents, to show their text.")]

@@ -59,6 +59,22 @@ def read(path: Path) -> list[Record]:
     return records
 
 
+def read_settings(path: Path) -> dict[str, Any]:
+    """Read a JSON or YAML file that holds one object."""
+    import yaml
+
+    if path.suffix.lower() not in (".json", ".yaml", ".yml"):
+        raise ValueError(f"{path}: expected JSON or YAML, by its name. Pickled files are not read.")
+    try:
+        text = _decoded(path)
+        found = _json(str(path), text) if path.suffix.lower() == ".json" else yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{path}: expected YAML, got an error: {error}") from None
+    if not isinstance(found, dict):
+        raise ValueError(f"{path}: expected settings by name, got {type(found).__name__}")
+    return found
+
+
 def _from_index(path: Path) -> Indexed:
     """An index has each document's row if the command built it, and otherwise only its numbers."""
     from gramtorch.job.index import Index

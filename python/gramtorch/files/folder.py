@@ -35,7 +35,9 @@ class Folder:
 
     def put(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
         sums = {"checksum": digest(tensors), "facts_checksum": digest({}, facts)}
-        self._format.write(self.file(name), tensors, {**facts, **sums}, False)
+        # safetensors makes files for their owner alone. An index has its folder's readers.
+        mode = self.path.stat().st_mode & 0o666 if self._noun == "index" else None
+        self._format.write(self.file(name), tensors, {**facts, **sums}, False, mode)
 
     def get(self, name: str, *, check: bool = True) -> Contents:
         """Return a file's tensors, which map the file, and its facts.

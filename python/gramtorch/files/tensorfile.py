@@ -31,11 +31,14 @@ class Format(NamedTuple):
         tensors: Mapping[str, Tensor],
         facts: Mapping[str, Any],
         tidy: bool = True,
+        mode: int | None = None,
     ) -> None:
         """Replace the file in one step, so that an interruption leaves the old one whole."""
         tensors = {key: value.cpu().contiguous() for key, value in tensors.items()}
         with drafted(path, tidy=tidy) as draft:
             save_file(tensors, draft, self.metadata(facts))
+            if mode is not None:
+                draft.chmod(mode)
 
     def metadata(self, facts: Mapping[str, Any]) -> dict[str, str]:
         metadata = {key: json.dumps(value) for key, value in facts.items()}

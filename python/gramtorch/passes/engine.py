@@ -3,9 +3,10 @@
 import copy
 import gc
 import math
+import operator
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -148,20 +149,16 @@ class Engine:
         """Return the losses of distinct `docs`, in order."""
         return self._retrying(partial(self._losses, docs, None, Receiver()))
 
-    def backward(
-        self, groups: Sequence[tuple[Sequence[Document], float]], receiver: Receiver
-    ) -> float:
-        """Set `.grad` to the gradient of a weighted sum of losses, and return that sum.
-
-        Each group has distinct documents and their weight.
-        """
+    def backward(self, weights: Mapping[Document, float], receiver: Receiver) -> float:
+        """Set `.grad` to the gradient of a weighted sum of losses, and return that sum."""
         params, loss = [block.param for block in self.schema], self.loss
 
         def attempt() -> float:
             receiver.forget()
             for param in params:
                 param.grad = None
-            return sum(w * float(self._losses(docs, w, receiver).sum()) for docs, w in groups)
+            losses = self._losses(list(weights), weights, receiver).tolist() if weights else []
+            return sum(map(operator.mul, weights.values(), losses))
 
         while True:
             total = self._retrying(attempt)
@@ -176,11 +173,14 @@ class Engine:
                 return total
             loss.lower_scale()
 
-    def _losses(self, docs: Sequence[Document], weight: float | None, receiver: Receiver) -> Tensor:
+    def _losses(
+        self, docs: Sequence[Document], weights: Mapping[Document, float] | None, receiver: Receiver
+    ) -> Tensor:
         found: dict[Document, Tensor] = {}
         for batch in self._batches(docs, most=len(docs)):
             with self._watching(batch):
-                losses = self._route_for(batch).losses(batch, weight, receiver)
+                own = None if weights is None else [weights[doc] for doc in batch]
+                losses = self._route_for(batch).losses(batch, own, receiver)
             found.update(zip(batch, losses, strict=True))
         like = self.schema.like
         return torch.stack([found[doc] for doc in docs]).to(like.device, self.schema.dtype)

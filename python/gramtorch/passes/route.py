@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gramkernels import backend_for
+from gramkernels.memory import to_device
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
 from gramtorch.models import peft, structure
@@ -108,15 +109,18 @@ class Route:
             self.loss.lower_scale()
             discard()
 
-    def losses(self, docs: Sequence[Document], weight: float | None, receiver: Receiver) -> Tensor:
+    def losses(
+        self, docs: Sequence[Document], weights: Sequence[float] | None, receiver: Receiver
+    ) -> Tensor:
         """Return each document's loss.
 
-        With a `weight`, so much of their gradients, times the loss scale, is added to `.grad`.
+        With `weights`, so much of their gradients, times the loss scale, is added to `.grad`.
         """
         batch = self._batch(docs)
-        with torch.set_grad_enabled(weight is not None), self._forward(batch, receiver) as losses:
-            if weight is not None:
-                self._backward(losses.sum() * weight)
+        with torch.set_grad_enabled(weights is not None), self._forward(batch, receiver) as losses:
+            if weights is not None:
+                losses = losses.to(torch.promote_types(losses.dtype, torch.float32))
+                self._backward((losses * to_device(weights, losses.device, losses.dtype)).sum())
         return losses.detach()
 
     def saved_bytes(self, docs: Sequence[Document]) -> tuple[int, int]:

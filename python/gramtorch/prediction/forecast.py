@@ -2,7 +2,9 @@
 
 import logging
 import math
+import warnings
 from collections import Counter, deque
+from collections.abc import Iterator
 from typing import Literal, NamedTuple, Unpack, overload
 
 import torch
@@ -12,9 +14,10 @@ from gramkernels import Subsets, subset_lists
 from gramkernels.layers import compute_dtype
 from gramtorch.data.documents import Docs
 from gramtorch.models import peft
-from gramtorch.passes.options import PassOptions, Settings
 from gramtorch.prediction.linearised import Linear, linearise
+from gramtorch.prediction.options import RunOptions, RunSettings
 from gramtorch.prediction.replay import VECTORS, replay, replay_needs
+from gramtorch.prediction.simulation import Outcome, leave_out, simulate
 from gramtorch.prediction.training import FineTuner, Recipe, open_fine_tuner
 
 # An error of 10% in the changes costs under 0.01 of rank correlation.
@@ -22,11 +25,15 @@ _TOLERANCE = 0.1
 _PROBES = 8
 
 
+class UnreliableWarning(UserWarning):
+    """A run's gradients change too much for `predict` to follow within its budget."""
+
+
 class Prediction(NamedTuple):
     """The result of `predict` with `details=True`."""
 
     changes: Tensor  # (K, N)
-    methods: list[str]  # for each subset: "gram", "gram, unchecked" or "replay"
+    methods: list[str]  # for each subset, such as "frozen", "refreshed", "gram" or "replay"
     gradient_steps: list[int]  # spent on each subset, beyond the Gram
 
     def summary(self) -> str:
@@ -43,12 +50,9 @@ def predict(
     docs: Docs,
     subsets: Subsets,
     *,
-    optimizer: str,
-    lr: float,
-    steps: int,
-    budget: float = ...,
+    budget: float | None = ...,
     details: Literal[True],
-    **options: Unpack[PassOptions],
+    **options: Unpack[RunOptions],
 ) -> Prediction: ...
 @overload
 def predict(
@@ -56,60 +60,81 @@ def predict(
     docs: Docs,
     subsets: Subsets,
     *,
-    optimizer: str,
-    lr: float,
-    steps: int,
-    budget: float = ...,
+    budget: float | None = ...,
     details: Literal[False] = ...,
-    **options: Unpack[PassOptions],
+    **options: Unpack[RunOptions],
 ) -> Tensor: ...
 def predict(
     model: nn.Module,
     docs: Docs,
     subsets: Subsets,
     *,
-    optimizer: str,
-    lr: float,
-    steps: int,
-    budget: float = 1 / 8,
+    budget: float | None = None,
     details: bool = False,
-    **options: Unpack[PassOptions],
+    **options: Unpack[RunOptions],
 ) -> Tensor | Prediction:
     """Predict what `retrain` would return, (K, N) loss changes in nats, at a part of its cost.
 
-    The gradients at the start give every subset a linear prediction, which a few forward passes
-    and one more gradient check. Where it fails, the run is replayed in long strides: a shortened
-    retraining, paid for each subset.
+    With `args`, the run's optimizer steps on the gradients at the start, which are refreshed if a
+    check shows drift. An `UnreliableWarning` says when that is not enough.
+
+    A full-batch run gets a linear prediction, which a few forward passes and one more gradient
+    check. Where it fails, the run is replayed in long strides: a shortened retraining.
 
     Args:
-        budget: the share of retraining's gradient steps that a replay may take, from 0 to 1.
-            With less than one step, the Gram is used unchecked.
+        budget: the share of retraining's gradient steps that may be spent on each subset, from 0
+            to 1. It is a third with `args`, and otherwise an eighth. With less than one step, a
+            full-batch run uses the Gram unchecked.
         details: return a `Prediction`, which says which method each subset took.
             The logger "gramtorch" is told the same, at level INFO.
     """
-    recipe = Recipe(optimizer, lr, steps)
+    settings = RunSettings.of("predict", RunOptions, options)
+    recipe = settings.recipe()
+    if budget is None:
+        budget = 1 / 8 if isinstance(recipe, Recipe) else 1 / 3
     if not 0 <= budget <= 1:
         raise ValueError(f"budget: expected a share from 0 to 1, got {budget}")
-    allowed = math.floor(budget * steps + 1e-9)
-    settings = Settings.of("predict", PassOptions, options)
-    with open_fine_tuner(model, docs, recipe, settings) as tuner:
-        lists = subset_lists(subsets, len(tuner.engine.docs))
-        if allowed:
-            tuner.restrict(tuner.engine.budget.providing(replay_needs(tuner, lists)))
-        before, outcomes = tuner.starting_losses(), []
-        for k, linear in enumerate(linearise(tuner, lists, before, VECTORS if allowed else 0)):
-            outcomes.append(_predict_one(tuner, linear, before, allowed))
-            if not outcomes[-1][0].isfinite().all():
+    with open_fine_tuner(model, docs, recipe, settings, settings.queries) as tuner:
+        lists, outcomes = subset_lists(subsets, len(tuner.engine.docs)), []
+        if tuner.trainer is None:
+            found = _full_batch(tuner, lists, budget)
+        elif settings.leave_out:
+            found = leave_out(tuner, tuner.trainer, lists)
+        else:
+            found = simulate(tuner, tuner.trainer, lists, budget)
+        for k, outcome in enumerate(found):
+            if not outcome.changes.isfinite().all():
                 raise ValueError(
                     f"subsets[{k}]: expected a run that stays finite, got one that diverges. "
-                    f"Lower lr={lr:g}, or raise the budget."
+                    f"Lower lr={tuner.recipe.lr:g}, or raise the budget."
                 )
+            outcomes.append(outcome)
             if settings.progress:
                 settings.progress(1)
-    rows, methods, spent = map(list, zip(*outcomes, strict=True))
-    result = Prediction(torch.stack(rows), methods, spent)
+    if doubtful := [own.drift for own in outcomes if not own.trusted]:
+        warnings.warn(
+            f"{len(doubtful)} of {len(outcomes)} runs are outside those that predict is known to "
+            f"hold for: the gradients change by up to {max(doubtful):.0%}. Use retrain.",
+            UnreliableWarning,
+            stacklevel=2,
+        )
+    result = Prediction(
+        torch.stack([own.changes for own in outcomes]),
+        [own.method + ", unreliable" * (not own.trusted) for own in outcomes],
+        [own.gradient_steps for own in outcomes],
+    )
     logging.getLogger("gramtorch").info("predict used %s", result.summary())
     return result if details else result.changes
+
+
+def _full_batch(tuner: FineTuner, subsets: list[list[int]], budget: float) -> Iterator[Outcome]:
+    allowed = math.floor(budget * tuner.recipe.steps + 1e-9)
+    if allowed:
+        tuner.restrict(tuner.engine.budget.providing(replay_needs(tuner, subsets)))
+    before = tuner.starting_losses()
+    for linear in linearise(tuner, subsets, before, VECTORS if allowed else 0):
+        changes, method, spent = _predict_one(tuner, linear, before, allowed)
+        yield Outcome(changes[tuner.targets.start :], method, spent)
 
 
 def _predict_one(

@@ -45,8 +45,8 @@ def linearise(
         budget = budget.providing(
             Needs("the largest subset's Gram", 48 * max(map(len, subsets)) ** 2)
         )
-    everything = sum(map(engine.schema.nbytes, engine.docs))
-    held = engine.within(budget).gather(engine.docs) if everything <= budget.room else None
+    everything = sum(map(engine.schema.nbytes, tuner.docs))
+    held = engine.within(budget).gather(tuner.docs) if everything <= budget.room else None
     tuner.restrict(budget.minus(everything) if held else budget)
     engine = tuner.engine
 
@@ -56,26 +56,26 @@ def linearise(
 
     for first in range(0, len(subsets), count):
         group = subsets[first : first + count]
-        used = [engine.docs[i] for i in sorted({i for members in group for i in members})]
+        used = [tuner.docs[i] for i in sorted({i for members in group for i in members})]
         weights = [start.new_full((len(own),), 1 / len(own)) for own in group]
         if tuner.recipe.optimizer == "sgd":
             tuner.move_to(start)
             weights += _flow_weights(tuner, group, used, held, losses)
-        mix = start.new_zeros(len(weights), len(engine.docs))
+        mix = start.new_zeros(len(weights), len(tuner.docs))
         for row, own, shares in zip(mix, group * 2, weights, strict=False):
             row.index_add_(0, torch.tensor(own, device=row.device), shares)
         sums = start.new_zeros(len(mix), len(start))
         for batch in batches(used):
-            _add_mixtures(sums, mix[:, [doc.index for doc in batch.docs]], batch)
+            _add_mixtures(sums, mix[:, [tuner.places[doc] for doc in batch.docs]], batch)
 
         gradients, moves = sums[: len(group)], sums[len(group) :]
         if not len(moves):
             moves = torch.empty_like(gradients)
             for own, gradient, move in zip(group, gradients, moves, strict=True):
                 move.copy_(_saturated_move(tuner, gradient, _size(losses[own])))
-        changes = start.new_empty(len(group), len(engine.docs))
-        for batch in batches(engine.docs):
-            changes[:, [doc.index for doc in batch.docs]] = _slopes(moves, batch)
+        changes = start.new_empty(len(group), len(tuner.docs))
+        for batch in batches(tuner.docs):
+            changes[:, [tuner.places[doc] for doc in batch.docs]] = _slopes(moves, batch)
         yield from map(Linear, group, gradients, moves, changes)
 
 
@@ -97,7 +97,7 @@ def _flow_weights(
     def gram_of(docs: list[Document]) -> tuple[Tensor, dict[int, int]]:
         places = {doc.index: i for i, doc in enumerate(docs)}
         if held and sum(map(engine.schema.nbytes, docs)) <= engine.budget.room:
-            rows = [i for i, doc in enumerate(held.docs) if doc.index in places]
+            rows = [i for i, doc in enumerate(held.docs) if tuner.places[doc] in places]
             tiles = streaming.in_memory(features, held.select(rows), None)
         else:
             tiles = streaming.streamed(features, [docs], None)
@@ -110,7 +110,7 @@ def _flow_weights(
 
     shared = gram_of(used) if len(used) <= tiling.BAND_DOCS else None
     for members in group:
-        gram, places = shared or gram_of([engine.docs[i] for i in set(members)])
+        gram, places = shared or gram_of([tuner.docs[i] for i in set(members)])
         rows = [places[i] for i in members]
         time = tuner.recipe.lr * tuner.recipe.steps / len(members)
         decay = to_float64(gram[rows][:, rows]) * time / float(_size(losses[members]))

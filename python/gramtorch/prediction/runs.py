@@ -13,6 +13,8 @@ from gramtorch.files.tensorfile import Format
 from gramtorch.job.fingerprints import is_versioned
 
 FORMAT = Format("gramkernels.runs", 1)
+#: Stands for the steps of a Trainer's run, whose number depends on the subset.
+END = -1
 
 
 def marks(steps: int) -> list[int]:
@@ -36,7 +38,7 @@ class Runs:
 
     @property
     def steps(self) -> list[int]:
-        """After how many steps the losses were taken."""
+        """After how many steps the losses were taken. With `args` it is [-1], for the end alone."""
         return marks(self.config["steps"])
 
     def at(self, steps: int) -> Tensor:
@@ -47,7 +49,12 @@ class Runs:
 
     @property
     def learned(self) -> Tensor:
-        """(K, len(steps)): whether the run had lowered its own subset's mean loss."""
+        """(K, len(steps)): whether the run had lowered its own subset's mean loss.
+
+        With `queries` or `leave_out` that is not known, and any run that stayed finite counts.
+        """
+        if self.config.get("queries") or self.config.get("leave_out"):
+            return self.changes.isfinite().all(2)
         pairs = zip(self.changes, self.subsets, strict=True)
         lowered = torch.stack([run[:, members].mean(1) < 0 for run, members in pairs])
         return lowered & self.changes.isfinite().all(2)

@@ -1,10 +1,11 @@
-"""Full-batch fine-tuning on a subset, after which the model's weights are put back."""
+"""Fine-tuning on a subset, after which the model's weights are put back."""
 
+import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,6 +21,8 @@ from gramtorch.passes.budget import Budget
 from gramtorch.passes.collector import Receiver
 from gramtorch.passes.engine import Engine, open_engine
 from gramtorch.passes.options import Settings
+from gramtorch.prediction.arguments import Arguments
+from gramtorch.prediction.trainer import Step, TrainerRun
 
 OPTIMIZERS = ("sgd", "adam", "muon", "riemannion")
 _MOST_STEPS = 10_000_000
@@ -51,12 +54,42 @@ def check_rate(name: str, value: float) -> None:
 class FineTuner:
     """Trains a model on subsets of its documents, and treats its weights as one vector."""
 
-    def __init__(self, engine: Engine, recipe: Recipe) -> None:
-        self.engine, self.recipe = engine, recipe
-        self.params = [block.param for block in engine.schema]
+    def __init__(self, engine: Engine, recipe: Recipe | Arguments) -> None:
+        self.engine, self.params = engine, [block.param for block in engine.schema]
         self._sizes = [param.numel() for param in self.params]
+        #: The documents and then the queries. `targets` are those whose losses are wanted.
+        self.docs = engine.docs + (engine.queries or [])
+        self.places = {doc: place for place, doc in enumerate(self.docs)}
+        self.targets = range(len(engine.docs) if engine.queries else 0, len(self.docs))
+        self.trainer = None
+        if isinstance(recipe, Arguments):
+            self.trainer = TrainerRun(engine, recipe, self.flatten)
+            recipe = Recipe("adam", recipe.learning_rate, 0)
+        self.recipe = recipe
         self.optimizers()  # Riemannion puts each pair in its own form, with the same product.
         self.start = self.weights()
+
+    def steps(self, subset: Sequence[int], leave_out: bool = False) -> Iterable[Step]:
+        """Return the steps of a run on a subset, or with `leave_out` on all other documents."""
+        if self.trainer is None:
+            return itertools.repeat(Step(_shares(subset), self.recipe.lr), self.recipe.steps)
+        if leave_out:
+            return self.trainer.steps(range(len(self.engine.docs)), set(subset))
+        return self.trainer.steps(subset)
+
+    def stepper(self) -> Callable[[Step], None]:
+        """Go to the run's start, and return a function that takes a step from `.grad`."""
+        self.move_to(self.start)
+        flat, optimizers = self.trainer and self.trainer.optimizer(), self.optimizers()
+
+        def take(step: Step) -> None:
+            if flat:
+                flat.step(self.gradient(), step.rate)
+                self.move_to(flat.weights)
+            for optimizer in () if flat else optimizers:
+                optimizer.step()
+
+        return take
 
     def restrict(self, budget: Budget) -> None:
         """Run later passes within this budget."""
@@ -95,15 +128,13 @@ class FineTuner:
         for param, part in zip(self.params, self.split(weights), strict=True):
             param.copy_(part)
 
-    def backward(self, members: Sequence[int], receiver: Receiver | None = None) -> float:
-        """Set `.grad` to the gradient of the subset's mean loss, and return that loss."""
+    def backward(self, batch: Sequence[int] | Step, receiver: Receiver | None = None) -> float:
+        """Set `.grad` to the gradient of a step's loss or a subset's mean loss, and return that."""
         torch.clear_autocast_cache()  # It holds copies of the weights before the last step.
-        counts, docs = Counter(members), self.engine.docs
-        groups = [
-            ([docs[i] for i, count in counts.items() if count == repeats], repeats / len(members))
-            for repeats in set(counts.values())
-        ]
-        return self.engine.backward(groups, receiver or Receiver())
+        weights = batch.weights if isinstance(batch, Step) else _shares(batch)
+        return self.engine.backward(
+            {self.docs[i]: w for i, w in weights.items()}, receiver or Receiver()
+        )
 
     def gradient(self) -> Tensor:
         return self.flatten(torch.zeros_like(p) if p.grad is None else p.grad for p in self.params)
@@ -113,15 +144,15 @@ class FineTuner:
             param.grad = part.to(param, copy=True)
 
     def losses(self, indices: Iterable[int] | None = None) -> Tensor:
-        docs = self.engine.docs
+        docs = self.docs
         torch.clear_autocast_cache()
         return self.engine.losses(docs if indices is None else [docs[i] for i in indices])
 
-    def starting_losses(self) -> Tensor:
+    def starting_losses(self, indices: Sequence[int] | None = None) -> Tensor:
         self.move_to(self.start)
-        losses = self.losses()
+        losses, indices = self.losses(indices), indices or range(len(self.docs))
         if not losses.isfinite().all():
-            doc = self.engine.docs[int((~losses.isfinite()).nonzero()[0])]
+            doc = self.docs[indices[int((~losses.isfinite()).nonzero()[0])]]
             raise doc.error("expected a finite loss, got a non-finite one (NaN or inf)")
         return losses
 
@@ -142,6 +173,10 @@ class FineTuner:
         return change
 
 
+def _shares(members: Sequence[int]) -> dict[int, float]:
+    return {i: count / len(members) for i, count in Counter(members).items()}
+
+
 def _tangent(a: Tensor, b: Tensor, new_a: Tensor, new_b: Tensor) -> tuple[Tensor, Tensor]:
     """Return δa and δb for which δb a + b δa is the tangent part of new_b new_a - b a."""
     a, b, new_a, new_b = (to_float64(factor) for factor in (a, b, new_a, new_b))
@@ -151,9 +186,18 @@ def _tangent(a: Tensor, b: Tensor, new_a: Tensor, new_b: Tensor) -> tuple[Tensor
 
 @contextmanager
 def open_fine_tuner(
-    model: nn.Module, docs: Docs, recipe: Recipe, settings: Settings
+    model: nn.Module,
+    docs: Docs,
+    recipe: Recipe | Arguments,
+    settings: Settings,
+    queries: Docs | None = None,
 ) -> Iterator[FineTuner]:
     """Yield a fine-tuner, and afterwards put the model's weights back."""
-    opening = open_engine(model, docs, None, replace(settings, progress=None), training=True)
-    with opening as engine, restoring(block.param for block in engine.schema):
+    casts = isinstance(recipe, Arguments) and recipe.bf16
+    opening = open_engine(model, docs, queries, replace(settings, progress=None), training=True)
+    with (
+        torch.autocast(structure.device_of(model).type, torch.bfloat16) if casts else nullcontext(),
+        opening as engine,
+        restoring(block.param for block in engine.schema),
+    ):
         yield FineTuner(engine, recipe)

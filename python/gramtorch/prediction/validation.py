@@ -11,6 +11,7 @@ from gramtorch.data.documents import Docs
 from gramtorch.job import api
 from gramtorch.passes.engine import open_engine
 from gramtorch.passes.options import PassOptions, Settings
+from gramtorch.prediction.arguments import Arguments
 from gramtorch.prediction.forecast import predict
 from gramtorch.prediction.runs import Runs
 from gramtorch.scores.lds import LDS, lds
@@ -35,7 +36,7 @@ def validate(
     docs: Docs,
     runs: Runs,
     *,
-    budget: float = 1 / 8,
+    budget: float | None = None,
     protocol: str = "within",
     first: int = 1,
     others: Callable[[int], Mapping[str, Tensor]] = lambda steps: {},
@@ -46,7 +47,11 @@ def validate(
     `others` gives more predictions to score at a number of steps. λ₀ is chosen on the first half of
     the runs, and only the second half is scored.
     """
-    optimizer, lr, subsets = runs.config["optimizer"], runs.config["lr"], runs.subsets
+    args, subsets = (
+        Arguments.of(runs.config["args"]) if "args" in runs.config else None,
+        runs.subsets,
+    )
+    optimizer = args.optimizer.removesuffix("w") if args else runs.config["optimizer"]
     gram = api.gram(model, docs, precond=preconditioner_of(optimizer), **options).cpu()
     with open_engine(model, docs, None, Settings.of("validate", PassOptions, options)) as engine:
         loss = float(engine.losses(engine.docs).abs().mean())
@@ -61,32 +66,25 @@ def validate(
     horizons = []
     for i, steps in enumerate(runs.steps):
         observed = runs.at(steps)
-        if steps < first or not observed.isfinite().all():
+        if 0 <= steps < first or not observed.isfinite().all():
             continue
-        plan: dict[str, Any] = {"lr": lr, "steps": steps}
+        plan: dict[str, Any] = {"lr": runs.config.get("lr"), "steps": steps}
+        run: Any = {"args": args} if args else plan | {"optimizer": optimizer}
         chosen = predictors.choose_lambda(gram, subsets[:half], observed[:half], LAMBDAS.flip(0))
-        ours = predict(
-            model,
-            docs,
-            subsets,
-            optimizer=optimizer,
-            lr=lr,
-            steps=steps,
-            budget=budget,
-            details=True,
-            **options,
-        )
+        ours = predict(model, docs, subsets, budget=budget, details=True, **run, **options)
         table = {
             "column sum": predictors.column_sum(gram, subsets),
             FIXED: predictors.ridge(gram, subsets),
-            "ridge, λ from the horizon": predictors.horizon_ridge(gram, subsets, loss=loss, **plan),
             "ridge, λ₀ from other runs": predictors.ridge(gram, subsets, chosen),
-            "gradient flow": predictors.flow(gram, subsets, loss=loss, **plan),
-            **others(steps),
-            "predict": ours.changes.cpu(),
         }
+        if not args:  # These two assume full batches at a constant rate.
+            table["ridge, λ from the horizon"] = predictors.horizon_ridge(
+                gram, subsets, loss=loss, **plan
+            )
+            table["gradient flow"] = predictors.flow(gram, subsets, loss=loss, **plan)
+        table |= {**others(steps), "predict": ours.changes.cpu()}
         horizon = Horizon(
-            steps,
+            args.count_steps(len(subsets[0]))[1] if args else steps,
             {name: score(own, steps) for name, own in table.items()},
             {name: score(own, steps, table[FIXED]) for name, own in table.items()},
             [score(own, steps, resamples=1).score for own in path.unbind(1)],

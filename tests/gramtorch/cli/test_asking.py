@@ -128,3 +128,50 @@ def test_checkpoints(tmp_path):
     assert error(load_file("g")["gram"], expected) < 1e-4
     asked = "run/checkpoint-3", "docs.jsonl", "--queries", "q.txt", "--report", "r.html"
     assert "Saved the report" in run("query", *asked, "--checkpoints", "run/checkpoint-1")
+
+
+def test_predicting_a_trainers_run():
+    Path("run.yaml").write_text(
+        "learning_rate: 1e-4\nper_device_train_batch_size: 2\nreport_to: wandb"
+    )
+    Path("run.json").write_text(
+        json.dumps({"learning_rate": 1e-4, "per_device_train_batch_size": 2})
+    )
+    model, tokenizer = loading.load(loading.Choice("base"))[0], byte_tokenizer()
+    docs, queries = (
+        gramtorch.encode(tokenizer, TEXTS),
+        gramtorch.encode(tokenizer, QUERIES, eos=False),
+    )
+    own, asked = (
+        {"args": json.loads(Path("run.json").read_text()), "queries": queries},
+        ("base", "docs.jsonl"),
+    )
+    for file, flags in ("run.yaml", []), ("run.json", ["--leave-out"]):
+        run(
+            "predict",
+            *asked,
+            "--subset",
+            "0-2",
+            "--args",
+            file,
+            "--queries",
+            "q.txt",
+            "--out",
+            f"{file}.json",
+            *flags,
+        )
+        found = torch.tensor(
+            [row["change"] for row in json.loads(Path(f"{file}.json").read_text())]
+        )
+        assert (
+            error(
+                found, gramtorch.retrain(model, docs, [[0, 1, 2]], leave_out=bool(flags), **own)[0]
+            )
+            < 0.1
+        )
+    assert "predict used frozen" in run("validate", *asked, "--args", "run.yaml", "--size", 2)
+    Path("run.yaml").write_text("label_smoothing_factor: 0.1")
+    assert "label_smoothing_factor" in run(
+        "predict", *asked, "--subset", 0, "--args", "run.yaml", code=1
+    )
+    assert "--lr" in run("predict", *asked, "--subset", 0, "--args", "run.json", "--lr", 1, code=1)

@@ -143,7 +143,9 @@ def test_a_killed_build_goes_on(writes, adding, tmp_path, monkeypatch):
 
 @pytest.mark.cpu_default
 def test_readers_write_nothing_and_need_no_lock(tmp_path):
+    tmp_path.chmod(0o750)
     build_index(tmp_path, lora_model(), DOCS)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.glob("*.safetensors")} == {0o640}
     models, before = [lora_model() for _ in range(3)], contents(tmp_path)
     with Folder(tmp_path, indexing.FORMAT).writing(), ThreadPoolExecutor(3) as pool:
         grams = list(pool.map(lambda own: gramtorch.gram(own, Index(tmp_path), QUERIES), models))

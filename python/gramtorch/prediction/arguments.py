@@ -1,0 +1,179 @@
+"""Reads the run that transformers' TrainingArguments describe, and refuses what is not modelled."""
+
+import dataclasses
+import json
+import math
+import operator
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+# These leave the weights' path as it is, or have already shaped the documents.
+_HARMLESS = re.compile(
+    r"_.*|.*(log|eval|save|hub|trackio|ddp|compile|checkpointing|metric|_dir$|length_column).*"
+    r"|(dataloader|dataset|do|fsdp|include)_.*|fsdp|report_to|run_name|project|disable_tqdm|debug"
+    r"|use_(cache|cpu|liger_kernel)|liger_kernel_config|torch_empty_cache_steps|tf32|local_rank"
+    r"|greater_is_better|prediction_loss_only|enable_jit_checkpoint|full_determinism|label_names"
+    r"|restore_callback_states_from_checkpoint|remove_unused_columns|accelerator_config"
+    r"|(completion|assistant)_only_loss|(eos|pad)_token|pad_to_multiple_of|chat_template_path"
+    r"|padding_free|activation_offloading|model_init_kwargs|trust_remote_code|truncation_mode"
+    r"|average_tokens_across_devices"
+)
+_OPTIMIZERS = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "sgd": "sgd"}
+_ORDER_KEYS = {"use_seedable_sampler": True, "gradient_accumulation_kwargs": None}
+_MOST_STEPS = 10_000_000
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """The settings of a Trainer's run that are modelled, under Trainer's own names."""
+
+    per_device_train_batch_size: int = 8
+    gradient_accumulation_steps: int = 1
+    num_train_epochs: float = 3.0
+    max_steps: int = -1
+    seed: int = 42
+    data_seed: int | None = None
+    train_sampling_strategy: str = "random"
+    dataloader_drop_last: bool = False
+    learning_rate: float = 5e-5
+    lr_scheduler_type: str = "linear"
+    lr_scheduler_kwargs: Any = None
+    warmup_steps: float = 0
+    optim: str = "adamw_torch"
+    weight_decay: float = 0.0
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
+    max_grad_norm: float = 1.0
+    bf16: bool = False
+    max_length: int | None = None
+    resume_from_checkpoint: str | None = None
+    ignore_data_skip: bool = False
+
+    @classmethod
+    def of(cls, args: Any) -> "Arguments":
+        """Read TrainingArguments, a subclass such as TRL's SFTConfig, or a mapping of settings."""
+        import transformers
+
+        if isinstance(args, cls):
+            return args
+        kind: Any = transformers.TrainingArguments
+        if isinstance(args, kind):
+            if args.world_size > 1 or args.n_gpu > 1:
+                raise ValueError(
+                    "args: expected one device, got a world_size or n_gpu above 1. Pass a mapping "
+                    "of the settings, with the batch size of all the devices together."
+                )
+            kind, values = (
+                type(args),
+                {f.name: getattr(args, f.name) for f in dataclasses.fields(args)},
+            )
+        elif isinstance(args, Mapping):
+            values = dict(args)
+        else:
+            raise TypeError(
+                f"args: expected TrainingArguments or a mapping, got {type(args).__name__}"
+            )
+        if ratio := values.pop("warmup_ratio", None):  # This is its name before transformers 5.
+            values["warmup_steps"] = values.get("warmup_steps") or ratio
+        defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+        modelled = {field.name: field for field in dataclasses.fields(cls)}
+        for name, value in values.items():
+            known = name in modelled or _HARMLESS.fullmatch(str(name))
+            if not known and (value or name not in defaults) and value != defaults.get(name, ...):
+                raise ValueError(
+                    f"args: expected no {name}, which is not modelled, got {value!r:.60}"
+                )
+        accelerator = values.get("accelerator_config") or {}
+        accelerator = getattr(accelerator, "__dict__", accelerator)
+        for name, usual in _ORDER_KEYS.items():
+            if (
+                not isinstance(accelerator, Mapping)
+                or (accelerator.get(name, usual) or None) != usual
+            ):
+                raise ValueError(f"args: expected accelerator_config's {name} at its default")
+        given = {name: value for name, value in values.items() if name in modelled}
+        return cls(**{name: _plain(modelled[name], value) for name, value in given.items()})
+
+    def __post_init__(self) -> None:
+        choices = {"optim": _OPTIMIZERS, "train_sampling_strategy": ("random", "sequential")}
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(
+                    f"args: expected {name} to be one of {list(allowed)}, as no other is modelled, "
+                    f"got {getattr(self, name)!r}"
+                )
+        if self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+            raise ValueError("args: expected an lr_scheduler_type that needs no evaluation")
+        least = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
+        least |= dict.fromkeys(
+            ("num_train_epochs", "learning_rate", "warmup_steps", "weight_decay"), 0
+        )
+        for name, low in (least | {"adam_beta1": 0, "adam_beta2": 0, "adam_epsilon": 0}).items():
+            high = 1 if "beta" in name else _MOST_STEPS
+            if not low <= getattr(self, name) < high:
+                raise ValueError(
+                    f"args: expected {name} from {low} to {high:,}, got {getattr(self, name)}"
+                )
+
+    @property
+    def optimizer(self) -> str:
+        return _OPTIMIZERS[self.optim]
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return Path(self.resume_from_checkpoint) if self.resume_from_checkpoint else None
+
+    def count_steps(self, documents: int) -> tuple[int, int]:
+        """Return the optimizer's steps in an epoch over so many documents, and in the whole run."""
+        share = documents / self.per_device_train_batch_size
+        if not (batches := int(share) if self.dataloader_drop_last else math.ceil(share)):
+            raise ValueError(f"args: dataloader_drop_last leaves no batch of {documents} documents")
+        epoch = math.ceil(batches / self.gradient_accumulation_steps)
+        total = self.max_steps if self.max_steps > 0 else math.ceil(self.num_train_epochs * epoch)
+        if total > _MOST_STEPS:
+            raise ValueError(f"args: expected at most {_MOST_STEPS:,} steps, got {total:,}")
+        return epoch, total
+
+    def rates(self, total: int, peak: float) -> list[float]:
+        """Return the learning rate of each step, from transformers' own schedule."""
+        import torch
+        import transformers
+
+        optimizer = torch.optim.SGD([torch.zeros((), device="cpu")], peak)
+        warmup = (
+            int(self.warmup_steps)
+            if self.warmup_steps >= 1
+            else math.ceil(total * self.warmup_steps)
+        )
+        try:
+            schedule = transformers.get_scheduler(
+                self.lr_scheduler_type, optimizer, warmup, total, self.lr_scheduler_kwargs
+            )
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"args: lr_scheduler_type or its lr_scheduler_kwargs: {error}"
+            ) from None
+        return [peak * schedule.lr_lambdas[0](step) for step in range(total)]
+
+
+def _plain(field: "dataclasses.Field[Any]", value: Any) -> Any:
+    """Return a setting as plain data of its type. YAML reads 1e-4 as a string."""
+    value, kind = getattr(value, "value", value), getattr(field.type, "__name__", str(field.type))
+    try:
+        if field.name == "lr_scheduler_kwargs":
+            return (json.loads(value) if isinstance(value, str) else dict(value or {})) or None
+        if value is None:
+            return 0.0 if field.name == "max_grad_norm" else field.default
+        if "bool" in kind:
+            return {True: True, False: False}[value]
+        if "int" in kind:
+            return operator.index(value)
+        return float(value) if "float" in kind else str(value)
+    except (TypeError, ValueError, KeyError, OverflowError):
+        raise ValueError(
+            f"args: expected {field.name} of the type {kind}, got {value!r:.60}"
+        ) from None
