@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-__all__ = ["check_finite", "check_float", "check_non_negative", "result_dtype"]
+__all__ = ["check_finite", "check_float", "check_non_negative", "require_tensors", "result_dtype"]
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)

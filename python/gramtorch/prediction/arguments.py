@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import operator
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -166,13 +167,13 @@ def _plain(field: "dataclasses.Field[Any]", value: Any) -> Any:
     try:
         if field.name == "lr_scheduler_kwargs":
             return (json.loads(value) if isinstance(value, str) else dict(value or {})) or None
-        if value is None:
+        if value is None and (not field.default or field.name == "max_grad_norm"):
             return 0.0 if field.name == "max_grad_norm" else field.default
         if "bool" in kind:
             return {True: True, False: False}[value]
         if "int" in kind:
-            return operator.index(value)
-        return float(value) if "float" in kind else str(value)
+            return int(value) if float(value).is_integer() else operator.index(value)
+        return float(value) if "float" in kind else os.fspath(value)
     except (TypeError, ValueError, KeyError, OverflowError):
         raise ValueError(
             f"args: expected {field.name} of the type {kind}, got {value!r:.60}"

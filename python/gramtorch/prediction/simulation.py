@@ -20,7 +20,7 @@ from gramtorch.prediction.training import FineTuner
 
 # Drift is the relative change of a few documents' gradients over a run. These are the most at which
 # the error in nats stayed near 0.2 or the rank correlation near 0.95, for each method.
-_FROZEN_DRIFT, _REFRESHED_DRIFT, _LEAVE_OUT_DRIFT = 0.22, 0.5, 0.33
+_FROZEN_DRIFT, _REFRESHED_DRIFT, _LEAVE_OUT_DRIFT = 0.2, 0.5, 0.33
 _PROBES = 4
 _EARLY = 0.2  # the share of the first stretch that still takes the starting gradients
 _VECTORS = 14  # of the weights' size: optimizers, their look ahead, and temporaries

@@ -50,13 +50,23 @@ def test_documents_share_batches(family, forward, monkeypatch):
         assert error(own, gramtorch.token_scores(model, [doc], QUERY)[0]) < 1e-5
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "bloom"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mpt"])
 def test_forward_mode_gives_what_two_backward_passes_do(family, monkeypatch):
     model, done = lora_model(family), []
     scores = gramtorch.token_scores(model, DOCS, QUERY, progress=done.append)
     assert max(done) > 1
     monkeypatch.setattr("gramtorch.job.tokens._has_forward_mode", lambda *arguments: False)
     assert error(torch.cat(scores), torch.cat(gramtorch.token_scores(model, DOCS, QUERY))) < 1e-5
+
+
+def test_a_layer_with_no_forward_mode_takes_two_backward_passes():
+    """BLOOM's activation is an autograd function that defines only a backward pass."""
+    model, done = lora_model("bloom"), []
+    scores = gramtorch.token_scores(model, DOCS, QUERY, reduction="sum", progress=done.append)[1]
+    assert max(done) == 1
+    each = loop_gradients(model, range(13), lambda model, t: token_losses(model, DOCS[1])[0][t])
+    query = loop_gradients(model, [QUERY], lambda model, doc: token_losses(model, doc)[0].sum())
+    assert error(scores[1:], inner_products(each, query)[:, 0]) < 1e-5
 
 
 def test_a_non_finite_document_is_named_within_its_batch():

@@ -145,6 +145,9 @@ def test_leaving_documents_out_is_masking_their_labels(tmp_path):
         {"fp16": True},
         {"learning_rat": 1e-3},
         {"learning_rate": "fast"},
+        {"learning_rate": None},
+        {"lr_scheduler_type": None},
+        {"max_steps": 2.5},
         {"per_device_train_batch_size": 0},
         {"accelerator_config": {"use_seedable_sampler": False}},
         {"max_length": 10},
@@ -160,7 +163,11 @@ def test_what_is_not_modelled_is_refused_by_name(function, changes):
 def test_trls_configuration(tmp_path):
     model, own = lora_model(), {"use_cpu": True, "bf16": False, "learning_rate": 1e-3}
     found = gramtorch.retrain(model, DOCS, [SUBSET], args=trl.SFTConfig(tmp_path, **own))
-    assert found.equal(gramtorch.retrain(model, DOCS, [SUBSET], args={"learning_rate": "1e-3"}))
+    assert found.equal(
+        gramtorch.retrain(
+            model, DOCS, [SUBSET], args={"learning_rate": "1e-3", "seed": "42", "max_steps": -1.0}
+        )
+    )
     with pytest.raises(ValueError, match="packing"):
         gramtorch.retrain(model, DOCS, [SUBSET], args=trl.SFTConfig(tmp_path, packing=True, **own))
     with pytest.raises(TypeError, match="lr: expected none beside args"):
