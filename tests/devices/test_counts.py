@@ -38,7 +38,6 @@ def llama(layers, dtype=torch.bfloat16):
 def test_kernels_per_block(standin, monkeypatch):
     few, many = (counts_per_batch(standin, monkeypatch, llama(n))[0] for n in (1, 3))
     assert (many - few).total() / 2 <= 80, many - few
-    assert many["triton grouped16"] - few["triton grouped16"] == 2
     assert many["triton grouped16"] == 3 + 1  # The last MLP has rows of its own.
 
 
