@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #ifdef _OPENMP
@@ -54,6 +55,16 @@ struct Ranges {
     Index most = 0;
     for (Index i = 0; i < count; ++i) most = std::max(most, bounds[i + 1] - bounds[i]);
     return most;
+  }
+
+  // Threads that take ranges in this order finish at about the same time.
+  std::vector<Index> longest_first() const {
+    std::vector<Index> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    std::sort(order.begin(), order.end(), [this](Index i, Index j) {
+      return bounds[i + 1] - bounds[i] > bounds[j + 1] - bounds[j];
+    });
+    return order;
   }
 };
 

@@ -90,23 +90,28 @@ inline Floats stage(const Matrix& m, float* buffer, const float* scale = nullptr
   return in_place ? block_of<const float>(m) : copy(m, buffer, scale);
 }
 
-// Walks over the block that comes next and prefetches it a line at a time. The tiles call
-// `step` in their inner loops, so that memory and arithmetic overlap.
-struct Ahead {
-  const char* row = nullptr;
-  Index at = 0, length = 0, stride = 0, rows = 0;
-
+// Prefetches the block that comes next, evenly over `work` multiplications. In a burst the
+// prefetches would wait for memory, and the arithmetic with them.
+class Ahead {
+ public:
   Ahead() = default;
-  explicit Ahead(const Matrix& m)
-      : row(static_cast<const char*>(m.data)),
-        length(m.cols * size_of(m.type)),
-        stride(m.row_stride * size_of(m.type)),
-        rows(m.data && m.col_stride == 1 ? m.rows : 0) {}
+  Ahead(const Matrix& m, Index work)
+      : row_(static_cast<const char*>(m.data)),
+        length_(m.cols * size_of(m.type)),
+        stride_(m.row_stride * size_of(m.type)),
+        rows_(m.data && m.col_stride == 1 ? m.rows : 0),
+        work_per_line_(work / std::max<Index>(rows_ * ceil_div(length_, 64), 1)) {}
 
-  void step() {
-    if (rows <= 0) return;
-    __builtin_prefetch(row + at, 0, 2);
-    at += 64;
-    if (at >= length) at = 0, row += stride, --rows;
+  // The tiles report their work every few steps.
+  void after(Index work) {
+    for (owed_ += work; owed_ > 0 && rows_ > 0; owed_ -= work_per_line_) {
+      __builtin_prefetch(row_ + at_, 0, 2);
+      at_ += 64;
+      if (at_ >= length_) at_ = 0, row_ += stride_, --rows_;
+    }
   }
+
+ private:
+  const char* row_ = nullptr;
+  Index length_ = 0, stride_ = 0, rows_ = 0, work_per_line_ = 0, at_ = 0, owed_ = 0;
 };

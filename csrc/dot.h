@@ -1,8 +1,8 @@
 // Gram blocks from rows of features: out += f @ diag @ g.T, on all threads.
 
 // A tile sums kDepth columns in float32, a few dozen terms a lane, and adds that to `out`.
-// Its rows of f stay in L1 while a block of g streams from L2.
-constexpr Index kSide = 96, kDepth = 768;
+// Its rows of g stay in L1 while a block of f streams from L2.
+constexpr Index kSide = 72, kDepth = 768;
 
 // All blocks finish this many floats of f and g before any goes on, so they share them in L3.
 constexpr Index kSharedFloats = 2 << 20;
@@ -66,7 +66,8 @@ void dot_into(const Product& product, int threads) {
         const Floats left = stage_dot<Pairs>(rows, scratch.mine(), diag ? diag + k : nullptr);
         const bool same = lower && row == col;
         const Floats right = same && !diag ? left : stage_dot<Pairs>(cols, scratch.mine() + room);
-        Ahead ahead(k + depth < end ? slice(g, col, kSide, k + depth, depth) : Matrix{});
+        Ahead ahead(k + depth < end ? slice(f, row, kSide, k + depth, depth) : Matrix{},
+                    left.rows * right.rows * left.cols / (same ? 2 : 1));
         dot_block<Pairs>(left, right, sums, same, ahead);
       }
       const Block<Out> total = split ? partial_of(split) : block_of<Out>(out);

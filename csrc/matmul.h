@@ -118,17 +118,15 @@ struct MatmulTask {
 inline void matmul_run(const Matrix& left, const float* panels, const float* start, Index step,
                        Block<float> out, Matrix coming, float* buffer) {
   const Index depth = left.cols, count = ceil_div(out.cols, kPanel);
-  Ahead weights(by_rows(coming));
-  const Index lines = weights.rows * ceil_div(weights.length, 64);
-  const Index weight_steps = ceil_div(lines, ceil_div(out.rows, kMatRows) * count);
-  const Index strip_steps = ceil_div(kMatRows * ceil_div(depth, 16), count);
+  const Index work = kMatRows * kPanel * depth;
+  Ahead weights(by_rows(coming), work * ceil_div(out.rows, kMatRows) * count);
   for (Index row = 0; row < out.rows; row += kMatRows) {
     const Index rows = std::min<Index>(kMatRows, out.rows - row);
     const Floats strip = stage_strip(slice(left, row, rows, 0, depth), buffer);
-    Ahead next(row + rows < out.rows ? slice(left, row + rows, kMatRows, 0, depth) : Matrix{});
+    Ahead next(row + rows < out.rows ? slice(left, row + rows, kMatRows, 0, depth) : Matrix{},
+               work * count);
     for (Index col = 0; col < out.cols; col += kPanel) {
-      for (Index i = 0; i < strip_steps; ++i) next.step();
-      for (Index i = 0; i < std::min<Index>(weight_steps, 32); ++i) weights.step();
+      next.after(work), weights.after(work);
       const Block<float> tile{out.row(row) + col, rows, std::min<Index>(kPanel, out.cols - col),
                               out.stride};
       const float *from = start ? start + row * step + col : nullptr, *panel = panels + col * depth;
@@ -172,9 +170,24 @@ inline void matmul_task(const MatmulTask& task, const MatmulTask* following, flo
   }
 }
 
+// Cuts tasks into ever shorter bands of rows, which the threads can share out as they come free.
+inline std::vector<MatmulTask> cut_by_rows(const std::vector<MatmulTask>& tasks) {
+  constexpr Index kEighths[] = {0, 4, 7, 8};
+  std::vector<MatmulTask> bands;
+  for (int band = 0; band < 3; ++band) {
+    for (const MatmulTask& task : tasks) {
+      const Index strips = ceil_div(task.rows, kMatRows);
+      const Index from = strips * kEighths[band] / 8 * kMatRows;
+      const Index to = std::min(strips * kEighths[band + 1] / 8 * kMatRows, task.rows);
+      bands.push_back({task.product, task.row + from, to - from, task.col, task.cols});
+    }
+  }
+  return bands;
+}
+
 // Every term has some depth. The order of each sum is fixed, whatever the number of threads.
 inline void matmul(const std::vector<Matmul>& products, int threads) {
-  std::vector<MatmulTask> tasks;
+  std::vector<MatmulTask> tasks, last;
   for (const Matmul& p : products) {
     // Each thread gets equally many blocks. Narrow products are split by rows instead.
     const Index panels = ceil_div(p.out.cols, kPanel), fewest = ceil_div(p.out.cols, kMatCols);
@@ -190,10 +203,24 @@ inline void matmul(const std::vector<Matmul>& products, int threads) {
       }
     }
   }
+  // Cores seldom run equally fast. Each band packs its weights again, so only tall tasks are cut.
+  while (threads > 1 && last.size() < std::size_t(threads) && !tasks.empty() &&
+         tasks.back().rows >= 32 * kMatRows) {
+    last.insert(last.begin(), tasks.back());
+    tasks.pop_back();
+  }
+  const Index fixed = tasks.size();
+  for (const MatmulTask& band : cut_by_rows(last)) tasks.push_back(band);
+
   const Scratch<float> scratch(kMatRows * kStripStride + kMatDepth * kMatCols, threads);
   const Index count = tasks.size();
-#pragma omp parallel for num_threads(threads) schedule(static, 1) if (count > 1)
-  for (Index i = 0; i < count; ++i) {
-    matmul_task(tasks[i], i + threads < count ? &tasks[i + threads] : nullptr, scratch.mine());
+#pragma omp parallel num_threads(threads) if (count > 1)
+  {
+#pragma omp for schedule(static, 1) nowait
+    for (Index i = 0; i < fixed; ++i) {
+      matmul_task(tasks[i], i + threads < count ? &tasks[i + threads] : nullptr, scratch.mine());
+    }
+#pragma omp for schedule(dynamic) nowait
+    for (Index i = fixed; i < count; ++i) matmul_task(tasks[i], nullptr, scratch.mine());
   }
 }

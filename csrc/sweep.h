@@ -1,7 +1,7 @@
 // Per-document outer products and projections, a cache-sized piece of the wide matrix at a time.
 
 // A piece is used twice while the next one is prefetched: both fit a 512 KiB L2.
-constexpr Index kTokens = 96, kColumns = 576, kThin = 128;
+constexpr Index kTokens = 48, kColumns = 768, kThin = 128;
 
 struct Piece {
   const Sweep* sweep = nullptr;
@@ -40,8 +40,11 @@ class Worker {
 
  private:
   void push(const Piece& next) {
-    Ahead ahead(next.wide);
-    if (pending_.sweep) run(pending_, ahead);
+    if (const Sweep* s = pending_.sweep) {
+      const Index rank = (s->weight.data ? s->weight.rows : 0) + (s->out.data ? s->out.rows : 0);
+      Ahead ahead(next.wide, pending_.wide.rows * pending_.wide.cols * rank / (Pairs ? 2 : 1));
+      run(pending_, ahead);
+    }
     pending_ = next;
   }
 
@@ -73,9 +76,11 @@ class Worker {
 
 // A thread takes whole documents through all the sweeps, while they are in its cache.
 template <class Worker>
-void sweep_by_document(const std::vector<Sweep>& sweeps, Ranges docs, Worker& worker) {
+void sweep_by_document(const std::vector<Sweep>& sweeps, Ranges docs,
+                       const std::vector<Index>& order, Worker& worker) {
 #pragma omp for schedule(dynamic) nowait
-  for (Index doc = 0; doc < docs.count; ++doc) {
+  for (Index i = 0; i < docs.count; ++i) {
+    const Index doc = order[i];
     for (const Sweep& s : sweeps) {
       worker.add(s, doc, docs.bounds[doc], docs.bounds[doc + 1], 0, s.wide.cols);
     }
@@ -84,35 +89,39 @@ void sweep_by_document(const std::vector<Sweep>& sweeps, Ranges docs, Worker& wo
 }
 
 // For few or uneven documents: projections are shared out by token, outer products by column.
+// Threads take different documents, so that two seldom wait for the same fresh page.
 template <class Worker>
 void sweep_by_piece(const Sweep& s, Ranges docs, Worker& worker) {
   Sweep projection = s, product = s;
   projection.out = product.weight = {};
   const Index tokens = s.weight.data ? s.wide.rows : 0, cols = s.wide.cols;
 #pragma omp for schedule(dynamic) nowait
-  for (Index token = 0; token < tokens; token += kTokens / 2) {
-    worker.add(projection, 0, token, std::min(token + kTokens / 2, tokens), 0, cols);
+  for (Index token = 0; token < tokens; token += kTokens) {
+    worker.add(projection, 0, token, std::min(token + kTokens, tokens), 0, cols);
   }
-  const Index width = kColumns / 3, strips = s.out.data ? ceil_div(cols, width) : 0;
+  const Index width = kColumns / 2, strips = s.out.data ? ceil_div(cols, width) : 0;
 #pragma omp for schedule(dynamic) nowait
   for (Index task = 0; task < docs.count * strips; ++task) {
-    const Index doc = task / strips, col = task % strips * width;
+    const Index doc = task % docs.count, col = task / docs.count * width;
     const Index to = std::min(col + width, cols);
     worker.add(product, doc, docs.bounds[doc], docs.bounds[doc + 1], col, to);
   }
   worker.flush();
+  if (s.weight.data) {
 #pragma omp barrier
+  }
 }
 
 template <bool Pairs>
 void sweep_with(const std::vector<Sweep>& sweeps, Ranges docs, int threads) {
   const bool even = threads == 1 || 4 * docs.longest() * threads <= docs.bounds[docs.count];
+  const std::vector<Index> order = docs.longest_first();
   const Scratch<float> scratch(Worker<Pairs>::kRoom, threads);
 #pragma omp parallel num_threads(threads)
   {
     Worker<Pairs> worker(scratch.mine());
     if (even) {
-      sweep_by_document(sweeps, docs, worker);
+      sweep_by_document(sweeps, docs, order, worker);
     } else {
       for (const Sweep& s : sweeps) sweep_by_piece(s, docs, worker);
     }
