@@ -79,7 +79,9 @@ struct Ridge {
 
 // Float32 matrices (tokens, heads * size). Without `grad`, `out` is the attention's output. With
 // it, `out` is the gradient of q, and those of k and v are added to `dk` and `dv`.
+// If there is a `known`, so many leading rows of each document's `out` are left unwritten.
 struct Attention {
+  const Index* known;
   Index size;
   float scale;
   Matrix q, k, v, out, grad, dk, dv;

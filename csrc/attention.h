@@ -54,10 +54,8 @@ inline Index whole_vectors(Index n) { return ceil_div(n, kLanes) * kLanes; }
 
 inline Floats transposed(Floats from, float* buffer) {
   const Block<float> to{buffer, from.cols, whole_vectors(from.rows), padded(from.rows)};
-  for (Index i = 0; i < to.rows; ++i) {
-    for (Index j = 0; j < from.rows; ++j) to.row(i)[j] = from.row(j)[i];
-    std::fill(to.row(i) + from.rows, to.row(i) + to.cols, 0.f);
-  }
+  turn(from, to.data, to.stride);
+  for (Index i = 0; i < to.rows; ++i) std::fill(to.row(i) + from.rows, to.row(i) + to.cols, 0.f);
   return {to.data, to.rows, to.cols, to.stride};
 }
 
@@ -73,7 +71,8 @@ inline void add_transposed(Floats a, Floats b, Block<float> out) {
   outer_block<false>({a, b, {}, out, true}, none);
 }
 
-inline void attend_one(const Attention& a, Index token, Index length, Index head, float* room) {
+inline void attend_one(const Attention& a, Ranges docs, Index doc, Index head, float* room) {
+  const Index token = docs.bounds[doc], length = docs.bounds[doc + 1] - token;
   const Index size = a.size, group = a.q.cols / a.k.cols, stride = padded(length);
   const bool backward = a.grad.data;
   const Floats k = head_of<const float>(a.k, token, length, head, size);
@@ -81,7 +80,7 @@ inline void attend_one(const Attention& a, Index token, Index length, Index head
   const Floats kt = transposed(k, room + 2 * kQueries * stride);
   const Floats vt = backward ? transposed(v, room + (2 * kQueries + size) * stride) : Floats{};
   for (Index own = head * group; own < (head + 1) * group; ++own) {
-    for (Index first = 0; first < length; first += kQueries) {
+    for (Index first = a.known ? a.known[doc] : 0; first < length; first += kQueries) {
       const Index rows = std::min(kQueries, length - first), keys = first + rows;
       const Floats q = head_of<const float>(a.q, token + first, rows, own, size);
       const Block<float> out = head_of<float>(a.out, token + first, rows, own, size);
@@ -108,9 +107,9 @@ inline void attend_one(const Attention& a, Index token, Index length, Index head
 inline void attend(const Attention& a, Ranges docs, int threads) {
   const Index heads = a.k.cols / a.size;
   const Scratch<float> scratch(2 * (kQueries + a.size) * padded(docs.longest()), threads);
+  const std::vector<Index> order = docs.longest_first();
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
   for (Index task = 0; task < docs.count * heads; ++task) {
-    const Index* bounds = docs.bounds + task / heads;
-    attend_one(a, bounds[0], bounds[1] - bounds[0], task % heads, scratch.mine());
+    attend_one(a, docs, order[task / heads], task % heads, scratch.mine());
   }
 }

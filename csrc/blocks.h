@@ -90,6 +90,47 @@ inline Floats stage(const Matrix& m, float* buffer, const float* scale = nullptr
   return in_place ? block_of<const float>(m) : copy(m, buffer, scale);
 }
 
+typedef float Quad __attribute__((vector_size(16)));
+
+inline Quad load_quad(const float* p) {
+  Quad v;
+  std::memcpy(&v, p, sizeof v);
+  return v;
+}
+
+// to[j][i] = from[i][j] for a 4 by 4 block.
+template <class T>
+inline void turn_quad(const float* from, Index stride, T* to, Index to_stride) {
+  typedef T Four __attribute__((vector_size(4 * sizeof(T))));
+  const Quad a = load_quad(from), b = load_quad(from + stride);
+  const Quad c = load_quad(from + 2 * stride), d = load_quad(from + 3 * stride);
+  const Quad ab0{a[0], b[0], a[1], b[1]}, ab2{a[2], b[2], a[3], b[3]};
+  const Quad cd0{c[0], d[0], c[1], d[1]}, cd2{c[2], d[2], c[3], d[3]};
+  const Quad rows[] = {{ab0[0], ab0[1], cd0[0], cd0[1]},
+                       {ab0[2], ab0[3], cd0[2], cd0[3]},
+                       {ab2[0], ab2[1], cd2[0], cd2[1]},
+                       {ab2[2], ab2[3], cd2[2], cd2[3]}};
+  _Pragma("GCC unroll 4") for (int j = 0; j < 4; ++j) {
+    const Four row = __builtin_convertvector(rows[j], Four);
+    std::memcpy(to + j * to_stride, &row, sizeof row);
+  }
+}
+
+// Writes the transpose of `from` at `to`, with rows `stride` apart.
+template <class T>
+inline void turn(Floats from, T* to, Index stride) {
+  for (Index i = 0; i < from.rows; i += 4) {
+    const Index rows = std::min<Index>(from.rows - i, 4);
+    Index j = 0;
+    for (; rows == 4 && j + 4 <= from.cols; j += 4) {
+      turn_quad(from.row(i) + j, from.stride, to + j * stride + i, stride);
+    }
+    for (; j < from.cols; ++j) {
+      for (Index k = i; k < i + rows; ++k) to[j * stride + k] = from.row(k)[j];
+    }
+  }
+}
+
 // Prefetches the block that comes next, evenly over `work` multiplications. In a burst the
 // prefetches would wait for memory, and the arithmetic with them.
 class Ahead {

@@ -8,27 +8,6 @@
 constexpr int kMatRows = kRegisters == 32 ? 12 : 6, kPanel = 2 * kLanes;
 constexpr Index kMatDepth = 576, kMatCols = 96, kStripStride = padded(kMatDepth);
 
-typedef float Quad __attribute__((vector_size(16)));
-
-inline Quad load_quad(const float* p) {
-  Quad v;
-  std::memcpy(&v, p, sizeof v);
-  return v;
-}
-
-// to[k][j] = from[j][k] for a 4 by 4 block. The rows of `to` are kPanel apart.
-inline void turn_quad(const float* from, Index stride, float* to) {
-  const Quad a = load_quad(from), b = load_quad(from + stride);
-  const Quad c = load_quad(from + 2 * stride), d = load_quad(from + 3 * stride);
-  const Quad ab0{a[0], b[0], a[1], b[1]}, ab2{a[2], b[2], a[3], b[3]};
-  const Quad cd0{c[0], d[0], c[1], d[1]}, cd2{c[2], d[2], c[3], d[3]};
-  const Quad rows[] = {{ab0[0], ab0[1], cd0[0], cd0[1]},
-                       {ab0[2], ab0[3], cd0[2], cd0[3]},
-                       {ab2[0], ab2[1], cd2[0], cd2[1]},
-                       {ab2[2], ab2[3], cd2[2], cd2[3]}};
-  GK_UNROLL for (int k = 0; k < 4; ++k) std::memcpy(to + k * kPanel, rows + k, sizeof(Quad));
-}
-
 inline Matrix turned(Matrix m) {
   return {m.data, m.type, m.cols, m.rows, m.col_stride, m.row_stride};
 }
@@ -53,14 +32,7 @@ inline void pack_panels(const Matrix& m, float* panels, float* buffer) {
   }
   for (Index col = 0; col < m.cols; col += 4) {
     const Floats from = stage(slice(turned(m), col, 4, 0, depth), buffer);
-    float* to = panels + col / kPanel * kPanel * depth + col % kPanel;
-    Index k = 0;
-    for (; from.rows == 4 && k + 4 <= depth; k += 4) {
-      turn_quad(from.data + k, from.stride, to + k * kPanel);
-    }
-    for (; k < depth; ++k) {
-      for (Index j = 0; j < from.rows; ++j) to[k * kPanel + j] = from.row(j)[k];
-    }
+    turn(from, panels + col / kPanel * kPanel * depth + col % kPanel, kPanel);
   }
 }
 

@@ -192,9 +192,9 @@ PyObject* attend(PyObject*, PyObject* args) {
   Ranges docs;
   Attention a;
   const bool ok = PyArg_ParseTuple(
-      args, "O&iO&LfO&O&O&O&|O&O&O&", to_kernels, &kernels, &threads, to_ranges, &docs, &a.size,
-      &a.scale, to_matrix, &a.q, to_matrix, &a.k, to_matrix, &a.v, to_matrix, &a.out, to_matrix,
-      &a.grad, to_matrix, &a.dk, to_matrix, &a.dv);
+      args, "O&iO&O&LfO&O&O&O&|O&O&O&", to_kernels, &kernels, &threads, to_ranges, &docs,
+      to_pointer, &a.known, &a.size, &a.scale, to_matrix, &a.q, to_matrix, &a.k, to_matrix, &a.v,
+      to_matrix, &a.out, to_matrix, &a.grad, to_matrix, &a.dk, to_matrix, &a.dv);
   return ok ? run(kernels->attend, a, docs, threads) : nullptr;
 }
 

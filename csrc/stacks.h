@@ -16,14 +16,36 @@ void stage_stack(const Stack& s, Index first, Block<T> to) {
     }
     return;
   }
-  // A transposed factor. Its many short runs defeat the processor's own prefetching.
-  for (Index j = 0; j < rank; ++j, f += step, m += step, g += step) {
-    for (Index at = kStackRows; at < 2 * kStackRows; at += 16) {
-      __builtin_prefetch(f + at), __builtin_prefetch(m + at), __builtin_prefetch(g + at);
+  for (Index j = 0; j < rank; j += 4) {
+    const Index count = std::min<Index>(rank - j, 4);
+    float sums[4][kStackRows];
+    for (Index k = 0; k < count; ++k) {
+      const Index row = (j + k) * step;
+      for (Index i = 0; i < to.rows; ++i) sums[k][i] = m[row + i] + g[row + i];
     }
-    for (Index i = 0; i < to.rows; ++i) to.row(i)[j] = f[i], to.row(i)[rank + j] = m[i] + g[i];
+    turn({f + j * step, count, to.rows, step}, to.data + j, to.stride);
+    turn({sums[0], count, to.rows, kStackRows}, to.data + rank + j, to.stride);
   }
 }
+
+// Prefetches a stack's three parts of the rows that follow those from `first`.
+struct StackAhead {
+  Ahead parts[3];
+
+  StackAhead(const Stack& s, Index first, Index work) {
+    const void* data[] = {s.factor.data, s.momentum, s.gradient};
+    for (int i = 0; i < 3; ++i) {
+      Matrix part = s.factor;
+      part.data = const_cast<void*>(data[i]);
+      if (first + kStackRows >= part.rows) continue;
+      parts[i] = Ahead(by_rows(slice(part, first + kStackRows, kStackRows, 0, part.cols)), work);
+    }
+  }
+
+  void after(Index work) {
+    for (Ahead& part : parts) part.after(work);
+  }
+};
 
 inline void unstage_stack(const Stack& s, Index first, Block<float> from) {
   const Index rank = s.factor.cols, row_stride = s.factor.row_stride, step = s.factor.col_stride;
@@ -36,8 +58,10 @@ inline void unstage_stack(const Stack& s, Index first, Block<float> from) {
     }
     return;
   }
-  for (Index j = 0; j < rank; ++j, f += step, m += step) {
-    for (Index i = 0; i < from.rows; ++i) f[i] = from.row(i)[j], m[i] = from.row(i)[rank + j];
+  for (Index j = 0; j < rank; j += 4) {
+    const Index count = std::min<Index>(rank - j, 4);
+    turn({from.data + j, from.rows, count, from.stride}, f + j * step, step);
+    turn({from.data + rank + j, from.rows, count, from.stride}, m + j * step, step);
   }
 }
 
@@ -72,8 +96,10 @@ inline void stack_grams(const std::vector<Stack>& stacks, double* out, int threa
     for (Index first = 0, rows = stacks[s].factor.rows; first < rows; first += kStackRows) {
       const Block<double> t{sums.row(width), std::min(kStackRows, rows - first), width, stride};
       stage_stack(stacks[s], first, t);
+      StackAhead ahead(stacks[s], first, t.rows * size * size / 2);
       for (Index row = 0; row < size; row += kStackTile) {
         for (Index col = 0; col < row + kStackTile; col += kStackVecs * kDoubleLanes) {
+          ahead.after(t.rows * kStackTile * kStackVecs * kDoubleLanes);
           stack_tile(t, row, col, sums);
         }
       }
@@ -95,7 +121,13 @@ inline void stack_update(const std::vector<Stack>& stacks, const float* mixes, i
       const Block<float> t{scratch.mine(), std::min(kStackRows, rows - first), size, stride};
       const Block<float> mixed{t.row(kStackRows), t.rows, size, stride};
       stage_stack(stacks[s], first, t);
-      multiply({t.data, t.rows, size, stride}, {mixes + s * size * size, size, size, size}, mixed);
+      StackAhead ahead(stacks[s], first, t.rows * size * size);
+      for (Index row = 0; row < t.rows; row += kOuterRows) {
+        const Index count = std::min<Index>(kOuterRows, t.rows - row);
+        ahead.after(count * size * size);
+        multiply({t.row(row), count, size, stride}, {mixes + s * size * size, size, size, size},
+                 {mixed.row(row), count, size, stride});
+      }
       unstage_stack(stacks[s], first, mixed);
     }
   }

@@ -1,6 +1,7 @@
 """Causal attention within packed documents, which needs no padding and no mask."""
 
 import itertools
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -62,6 +63,7 @@ def causal_attention(
     *,
     window: int | None = None,
     cap: float | None = None,
+    known: Sequence[int] | None = None,
 ) -> Tensor:
     """softmax(scale · q kᵀ) v over each token's own and earlier tokens of its document.
 
@@ -72,6 +74,8 @@ def causal_attention(
         scale: positive.
         window: a token sees at most this many tokens, itself included.
         cap: a score s becomes cap · tanh(s / cap).
+        known: for each document, how many leading rows of the result the caller will fill in
+            itself, outside autograd. They may be left unwritten. Gradients flow through them.
 
     Returns:
         (tokens, heads, d).
@@ -84,6 +88,8 @@ def causal_attention(
             "q: expected a multiple of k's heads and a positive scale, got "
             f"shapes {tuple(q.shape)} and {tuple(k.shape)}, and scale {scale}"
         )
+    if known is not None and (len(known) != len(packing.bounds) - 1 or min(known) < 0):
+        raise ValueError(f"known: expected a count of rows for each document, got {known!r:.60}")
     if not has_attention_kernel(q, k, window, cap):
         return reference(q, k, v, packing, scale, window, cap)
     if kernels := layer_kernels_for(q):
@@ -93,7 +99,8 @@ def causal_attention(
     if threads > 1 and (len(packing.bounds) - 1) * k.shape[1] < 2 * threads and k.shape != q.shape:
         k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
     precise = (tensor.float().contiguous() for tensor in (q, k, v))
-    return _OnCpu.apply(*precise, packing.cu_seqlens, scale).to(q.dtype)
+    skipped = None if known is None else packing.cu_seqlens.new_tensor(known)
+    return _OnCpu.apply(*precise, packing.cu_seqlens, scale, skipped).to(q.dtype)
 
 
 def reference(
@@ -138,12 +145,20 @@ class _OnGpu(torch.autograd.Function):
 
 class _OnCpu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float) -> Tensor:
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bounds: Tensor,
+        scale: float,
+        known: Tensor | None,
+    ) -> Tensor:
         from gramkernels.backends import cpu
 
         ctx.save_for_backward(q, k, v)
         ctx.settings, out = (bounds, scale), empty_like(q)
-        cpu.attend(bounds, scale, q, k, v, out)
+        cpu.attend(bounds, scale, q, k, v, out, known=known)
         return out
 
     @staticmethod
@@ -154,7 +169,7 @@ class _OnCpu(torch.autograd.Function):
         q, k, v = ctx.saved_tensors
         dq, dk, dv = empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         cpu.attend(*ctx.settings, q, k, v, dq, grad.contiguous(), dk, dv)
-        return dq, dk, dv, None, None
+        return dq, dk, dv, None, None, None
 
 
 def _try(

@@ -127,10 +127,10 @@ def ridge_scores(gram: Tensor, members: Tensor, bounds: Tensor, x: Tensor) -> Te
     return out
 
 
-def attend(bounds: Tensor, scale: float, *tensors: Tensor) -> None:
+def attend(bounds: Tensor, scale: float, *tensors: Tensor, known: Tensor | None = None) -> None:
     """q, k, v and the output; or q, k, v, dq, the output's gradient, dk and dv. All contiguous."""
     matrices = (_matrix(tensor.view(len(tensor), -1)) for tensor in tensors)
-    _call(_C.attend, _ranges(bounds), tensors[0].shape[2], scale, *matrices)
+    _call(_C.attend, _ranges(bounds), _address(known), tensors[0].shape[2], scale, *matrices)
 
 
 def _stacks(stacks: Sequence[Stack]) -> list[object]:

@@ -130,6 +130,8 @@ def make_plan(
         copies = 1 if plan.keep == "queries" and not on_cpu else 2
         in_place = plan.keep == "memory" and not (load.queries or load.projected)
         budget = budget.favouring_batches(plan.memory, 0 if in_place else copies)
+    elif plan.keep == "memory":
+        budget = budget.doubling_batches(plan.memory, load.docs.tokens)
     working = budget.total - (budget.room if resident and not on_cpu else budget.group_room)
     return plan._replace(memory=min(plan.memory + working, budget.total)), budget
 

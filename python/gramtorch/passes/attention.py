@@ -24,6 +24,7 @@ from gramtorch.data.batches import Batch, padding_mask
 from gramtorch.models import stock
 from gramtorch.models.patching import replaced
 from gramtorch.models.structure import text_config, transformer_of
+from gramtorch.passes.prefixes import Sharing
 
 _NAME = "gramkernels_packed"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -48,8 +49,11 @@ class _Rows:
     If `fused`, its causal masks are described to the attention kernel, and not built.
     """
 
-    def __init__(self, batch: Batch, implementation: str, fused: bool) -> None:
+    def __init__(
+        self, batch: Batch, implementation: str, fused: bool, sharing: Sharing | None
+    ) -> None:
         self.batch, self.implementation, self.fused = batch, implementation, fused
+        self.sharing = sharing
         self.count, self.longest = len(batch.pieces), max(batch.pieces)
         self.packing = Packing(_bounds(batch), batch.tokens)
         self._even = self.count * self.longest == batch.tokens
@@ -90,7 +94,7 @@ _rows: ContextVar[_Rows] = ContextVar("gramkernels_rows")
 
 @contextmanager
 def packed(
-    model: nn.Module, batch: Batch, device: torch.device, *, fused: bool
+    model: nn.Module, batch: Batch, device: torch.device, *, fused: bool, sharing: Sharing | None
 ) -> Iterator[dict[str, Any]]:
     """Make the model take a packed batch. Yields the arguments that it then needs."""
     from transformers import AttentionInterface, AttentionMaskInterface
@@ -107,7 +111,7 @@ def packed(
         return
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _mask)
-    token = _rows.set(_Rows(batch, config._attn_implementation, fused))
+    token = _rows.set(_Rows(batch, config._attn_implementation, fused, sharing))
     try:
         with replaced([(vars(config), "_attn_implementation_internal", _NAME)]):
             # With a mask given, transformers does not work the packing into its own.
@@ -177,7 +181,14 @@ def _attend(
             and has_attention_kernel(q, k, **limits)
         ):
             scale = kwargs.get("scaling") or q.shape[2] ** -0.5
-            return causal_attention(q, k, v, rows.packing, scale, **limits)[None], None
+            # A GPU's kernel computes every row, since its backward pass needs their sums.
+            copies = rows.sharing and rows.sharing.has(module) and backend_for(q) == "cpu"
+            sharing = rows.sharing if copies else None
+            known = sharing.shared if sharing else None
+            output = causal_attention(q, k, v, rows.packing, scale, known=known, **limits)
+            if sharing:
+                sharing.fill(module, output)
+            return output[None], None
     mask = attention_mask.tensor if isinstance(attention_mask, _CausalMask) else attention_mask
     if isinstance(mask, Tensor):
         mask = mask[..., :length, :length].to(query.device)

@@ -12,6 +12,8 @@ from gramtorch.passes.gradients import Schema
 
 # On a CPU, matmuls are within 10% of their peak from 500 rows, and more rows cost memory.
 _CPU_BATCH_TOKENS, _CPU_BATCH_BYTES = 600, 200 << 20
+# From so many batches on, Python's time for each costs more than fresh memory for larger ones.
+_LONG_JOB_BATCHES = 8
 _GPU_BATCH_TOKENS, _BUSY_TOKENS = 16384, 2048
 # One document may take this share of the budget before its blocks are recomputed.
 _KEPT_SHARE = 0.7
@@ -166,6 +168,15 @@ class Budget:
                 spare, max(_CPU_BATCH_BYTES, 1.25 * _CPU_BATCH_TOKENS * self.corpus.per_token)
             )
         return self._with_batches(int(free * share), int(spare))
+
+    def doubling_batches(self, held: int, tokens: int) -> "Budget":
+        """Double a CPU's batches for a job of so many `tokens`, if `held` bytes leave the room."""
+        if (
+            tokens < _LONG_JOB_BATCHES * self.batch_tokens
+            or held + 2 * self.activations > self.group_room
+        ):
+            return self
+        return replace(self, batch_tokens=2 * self.batch_tokens)
 
     @property
     def band_bytes(self) -> int:

@@ -1,7 +1,8 @@
-"""Shortcut: the tokens that documents begin with go through the linear layers only once.
+"""Shortcut: the tokens that documents begin with go through the forward products only once.
 
-In a causal model, documents with one prefix have the same activations there. Each layer's output at
-those rows is kept and copied. The backward pass still covers them, since its values differ.
+In a causal model, documents with one prefix have the same activations there. The outputs of linear
+layers and of attention at those rows are kept and copied. The backward pass still covers them,
+since its values differ.
 """
 
 import statistics
@@ -49,32 +50,48 @@ class Sharing:
     """Which rows of one packed batch are computed, and where the others are copied from."""
 
     def __init__(self, prefix: Prefix, batch: Batch) -> None:
-        self._shared = [_shared(prefix.ids, fields["input_ids"]) for fields in batch.fields]
+        #: How many leading rows of each document are copied.
+        self.shared = [_shared(prefix.ids, fields["input_ids"]) for fields in batch.fields]
         self._prefix, self._tokens, self._calls = prefix, batch.tokens, Counter[Hashable]()
         self._new: dict[Hashable, Tensor] = {}
         self._donor, self._known = -1, len(prefix.ids)
         if not prefix.outputs:  # The document that shares most computes the prefix for the others.
-            self._known = max(self._shared)
-            self._donor = self._shared.index(self._known)
-            self._shared[self._donor] = 0
-        self._own = [whole - own for whole, own in zip(batch.lengths, self._shared, strict=True)]
+            self._known = max(self.shared)
+            self._donor = self.shared.index(self._known)
+            self.shared[self._donor] = 0
+        self._own = [whole - own for whole, own in zip(batch.lengths, self.shared, strict=True)]
 
     def covers(self, x: Tensor) -> bool:
         """Return whether a layer's input is the packed row, and not rows that a router chose."""
         return x.shape[:-1] == (1, self._tokens)
 
+    def has(self, layer: Hashable) -> bool:
+        """Return whether the layer's next call can copy rows. It may not have run with the donor."""
+        return self._donor >= 0 or (layer, self._calls[layer] + 1) in self._prefix.outputs
+
     def computed(self, rows: Tensor) -> Tensor:
         """Return those of the batch's rows that a layer must compute."""
-        return _joined(rows.split(_interleaved(self._shared, self._own))[1::2])
+        return _joined(rows.split(_interleaved(self.shared, self._own))[1::2])
 
     def completed(self, layer: Hashable, rows: Tensor) -> Tensor:
         """Return a layer's output for the whole batch, from that for the `computed` rows."""
+        parts = rows.split(self._own)
+        return _joined(_interleaved(self._copies(layer, parts), parts))
+
+    def fill(self, layer: Hashable, output: Tensor) -> None:
+        """Write the shared rows into a layer's output for the whole batch, outside autograd."""
+        parts = output.detach().split(_interleaved(self.shared, self._own))
+        for part, copy in zip(parts[::2], self._copies(layer, parts[1::2]), strict=True):
+            part.copy_(copy)
+
+    def _copies(self, layer: Hashable, computed: Sequence[Tensor]) -> list[Tensor]:
+        """Return each document's shared rows of a layer's output."""
         self._calls[layer] += 1
-        key, parts = (layer, self._calls[layer]), rows.split(self._own)
+        key = layer, self._calls[layer]
         if self._donor >= 0:
-            self._new[key] = parts[self._donor][: self._known].clone()
+            self._new[key] = computed[self._donor][: self._known].clone()
         known = (self._new or self._prefix.outputs)[key]
-        return _joined(_interleaved([known[:length] for length in self._shared], parts))
+        return [known[:length] for length in self.shared]
 
     def finish(self) -> None:
         """Keep the prefix's outputs for later batches, once the forward pass has succeeded."""

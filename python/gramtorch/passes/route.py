@@ -170,7 +170,9 @@ class Route:
                 }
                 stack.enter_context(forwards(again))
             if self.name == "packed" and (fused or len(batch.pieces) > 1):
-                packing = attention.packed(model, batch, self.loss.device, fused=fused)
+                packing = attention.packed(
+                    model, batch, self.loss.device, fused=fused, sharing=receiver.sharing
+                )
                 arguments = stack.enter_context(packing)
             yield self.loss(batch, arguments, self.head, own=not self.batched)
 

@@ -58,6 +58,22 @@ def test_windows_caps_and_types(triton_device, dtype, size, limits):
     assert check(triton_device, dtype, 2, 1, size, size**-0.5, **limits)
 
 
+def test_known_rows_may_be_filled_in_afterwards(isa):
+    inputs = [torch.randn(211, n, 16) for n in (6, 2, 2)]
+    packing, spans = Packing(torch.tensor(BOUNDS), 211), list(itertools.pairwise(BOUNDS))
+    known = [2 * (end - start) // 3 for start, end in spans]
+
+    def filled(*qkv):
+        out, whole = causal_attention(*qkv, packing, 0.2, known=known), plain(*inputs, 0.2)
+        for (start, _), count in zip(spans, known, strict=True):
+            out.data[start : start + count] = whole[start : start + count]
+        return out
+
+    assert_same_gradients(filled, lambda *qkv: plain(*qkv, 0.2), inputs, TOLERANCE[torch.float32])
+    with pytest.raises(ValueError, match="known: expected a count of rows for each document"):
+        causal_attention(*inputs, packing, 0.2, known=[1])
+
+
 def test_a_cpu_takes_plain_torch_for_a_window(isa):
     assert not check(isa, torch.float32, 2, 1, 8, 0.3, window=9, cap=2.0)
 

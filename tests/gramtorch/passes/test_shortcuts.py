@@ -62,6 +62,13 @@ def test_any_mix_of_prefixes_and_labels(small_batches, shapes):
     assert error(gramtorch.gram(model, docs), loop_gram(model, docs)) < 1e-5
 
 
+def test_a_window_that_only_the_first_batches_exceed(small_batches):
+    """Attention takes another path in those, so the later ones find none of its rows kept."""
+    model = with_lora(base_model("mistral", sliding_window=30))
+    docs = chats(SYSTEMS[0], [25, 24, 7, 6, 6, 5, 5, 5])
+    assert error(gramtorch.gram(model, docs), loop_gram(model, docs)) < 1e-5
+
+
 def test_a_prefix_is_not_kept_from_one_call_to_the_next(small_batches):
     model, docs = lora_model(), chats(SYSTEMS[0], [9] * 6)
     first = gramtorch.gram(model, docs)
