@@ -1,10 +1,11 @@
 """Groups documents into batches, and says which rows of a layer's signal belong to which."""
 
+import heapq
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -109,23 +110,46 @@ def group(
     for doc in sorted(docs, key=lambda doc: -doc.length):
         kinds[doc.kind, regime(doc.reach)].append(doc)
     # A packed batch pads in attention alone, so it can mix lengths more freely.
-    waste = 3.0 if packed else 1.25
+    cut = partial(_cut, tokens=tokens, most=most, waste=3.0 if packed else 1.25)
     for same in kinds.values():
-        left = sum(doc.length for doc in same)
-        batch: list[Document] = []
-        filled = target = 0
-        for doc in same:
-            grown = filled + doc.length
-            if batch and (
-                len(batch) == most
-                or grown > tokens
-                or filled >= target
-                or (len(batch) + 1) * batch[0].length > waste * grown
-            ):
-                yield batch
-                batch, left, filled = [], left - filled, 0
-            if not batch:  # Even sizes leave no small last batch.
-                target = math.ceil(left / math.ceil(left / tokens))
-            batch.append(doc)
-            filled += doc.length
-        yield batch
+        ways = [list(cut(same))]
+        if packed:
+            ways.append([batch for own in _dealt(same, tokens, most) for batch in cut(own)])
+        yield from min(ways, key=len)
+
+
+def _cut(
+    docs: Sequence[Document], tokens: int, most: int, waste: float
+) -> Iterator[Sequence[Document]]:
+    """Cut documents, the longest first, into batches. Padding may grow one `waste` times."""
+    left = sum(doc.length for doc in docs)
+    batch: list[Document] = []
+    filled = target = 0
+    for doc in docs:
+        grown = filled + doc.length
+        if batch and (
+            len(batch) == most
+            or grown > tokens
+            or filled >= target
+            or (len(batch) + 1) * batch[0].length > waste * grown
+        ):
+            yield batch
+            batch, left, filled = [], left - filled, 0
+        if not batch:  # Even sizes leave no small last batch.
+            target = math.ceil(left / math.ceil(left / tokens))
+        batch.append(doc)
+        filled += doc.length
+    yield batch
+
+
+def _dealt(docs: Sequence[Document], tokens: int, most: int) -> list[list[Document]]:
+    """Give each document to the emptiest batch, so that no batch has only `most` short ones."""
+    count = math.ceil(max(1.05 * sum(doc.length for doc in docs) / tokens, len(docs) / most))
+    batches: list[list[Document]] = [[] for _ in range(min(count, len(docs)))]
+    unfilled = [(0, i) for i in range(len(batches))]
+    for doc in docs:
+        filled, i = heapq.heappop(unfilled)
+        batches[i].append(doc)
+        if len(batches[i]) < most:
+            heapq.heappush(unfilled, (filled + doc.length, i))
+    return batches

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from gramkernels.memory import release
 from gramtorch.data.documents import Document
 from gramtorch.job import tiling
 from gramtorch.job.features import Features, Tile
@@ -38,6 +39,7 @@ def streamed(
 
     def tiles(group: Sequence[Document], runs: Iterable[Sequence[Document]]) -> Iterator[Tile]:
         held = features.gather(group)
+        release()
         if cols is None and ranks.rank == 0:
             yield from _square(features, held)
         for run in runs:

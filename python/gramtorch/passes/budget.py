@@ -11,7 +11,7 @@ from gramtorch.passes.footprint import Footprint
 from gramtorch.passes.gradients import Schema
 
 # On a CPU, matmuls are within 10% of their peak from 500 rows, and more rows cost memory.
-_CPU_BATCH_TOKENS, _CPU_BATCH_BYTES = 600, 200 << 20
+_CPU_BATCH_TOKENS, _CPU_BATCH_BYTES = 600, 160 << 20
 # From so many batches on, Python's time for each costs more than fresh memory for larger ones.
 _LONG_JOB_BATCHES = 8
 _GPU_BATCH_TOKENS, _BUSY_TOKENS = 16384, 2048
@@ -164,9 +164,7 @@ class Budget:
         share = per_token / (per_token + copies * self.corpus.per_token)
         spare = free * (1 - share) * (0.7 if copies > 1 else 1) if copies else self.total
         if copies and self.corpus.on_cpu:  # The shortest documents would set the job's peak.
-            spare = min(
-                spare, max(_CPU_BATCH_BYTES, 1.25 * _CPU_BATCH_TOKENS * self.corpus.per_token)
-            )
+            spare = min(spare, max(_CPU_BATCH_BYTES, _CPU_BATCH_TOKENS * self.corpus.per_token))
         return self._with_batches(int(free * share), int(spare))
 
     def doubling_batches(self, held: int, tokens: int) -> "Budget":

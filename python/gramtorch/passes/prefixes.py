@@ -66,7 +66,7 @@ class Sharing:
         return x.shape[:-1] == (1, self._tokens)
 
     def has(self, layer: Hashable) -> bool:
-        """Return whether the layer's next call can copy rows. It may not have run with the donor."""
+        """Return whether the layer's next call can copy rows, which the donor must keep."""
         return self._donor >= 0 or (layer, self._calls[layer] + 1) in self._prefix.outputs
 
     def computed(self, rows: Tensor) -> Tensor:
