@@ -75,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="small")
     parser.add_argument("--cells", nargs="+")
-    parser.add_argument("--seed", type=int, default=2028)
+    parser.add_argument("--seed", type=int, default=2029)
     parser.add_argument("--work", type=Path, default=Path("build/horizon"))
     parser.set_defaults(
         device="cpu", **SMALL if parser.parse_args().model == "small" else PRETRAINED

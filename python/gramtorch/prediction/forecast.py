@@ -75,8 +75,8 @@ def predict(
 ) -> Tensor | Prediction:
     """Predict what `retrain` would return, (K, N) loss changes in nats, at a part of its cost.
 
-    With `args`, the run's optimizer steps on the gradients at the start, which are refreshed if a
-    check shows drift. An `UnreliableWarning` says when that is not enough.
+    With `args`, the run's optimizer steps on the gradients at the start, which are extrapolated
+    or refreshed if a check shows drift. An `UnreliableWarning` says when that is not enough.
 
     A full-batch run gets a linear prediction, which a few forward passes and one more gradient
     check. Where it fails, the run is replayed in long strides: a shortened retraining.

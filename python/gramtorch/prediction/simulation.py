@@ -20,7 +20,9 @@ from gramtorch.prediction.training import FineTuner
 
 # Drift is the relative change of a few documents' gradients over a run. These are the most at which
 # the error in nats stayed near 0.2 or the rank correlation near 0.95, for each method.
-_FROZEN_DRIFT, _REFRESHED_DRIFT, _LEAVE_OUT_DRIFT = 0.2, 0.5, 0.33
+_FROZEN_DRIFT, _REFRESHED_DRIFT, _LEAVE_OUT_DRIFT = 0.22, 0.5, 0.33
+# From this drift on, it matters that parameters with no gradient at the start will get one.
+_WAKING_DRIFT = 0.05
 _PROBES = 4
 _EARLY = 0.2  # the share of the first stretch that still takes the starting gradients
 _VECTORS = 14  # of the weights' size: optimizers, their look ahead, and temporaries
@@ -34,6 +36,23 @@ class Outcome(NamedTuple):
     gradient_steps: int
     drift: float = 0.0
     trusted: bool = True
+
+
+class _Drift(NamedTuple):
+    whole: float
+    awake: float  # in the parameters that had a gradient at the start, on the same scale
+
+
+class _Trend(NamedTuple):
+    """How gradients change along one move of the weights from `start`."""
+
+    start: Tensor
+    move: Tensor
+    changes: Table
+
+    def share(self, weights: Tensor) -> float:
+        """Return how much of the move these weights have made."""
+        return float((weights - self.start).mul_(self.move).sum() / self.move.square().sum())
 
 
 def simulate(
@@ -50,17 +69,27 @@ def simulate(
     table = _gradients(tuner, tuner.start, used)
     # One check serves all: another subset's drift is taken to be in proportion to its move.
     end = _advance(run.optimizer(), run.steps(largest), table).weights
-    per_move = _drift(tuner, end, table, largest) / max(float(end.dist(tuner.start)), 1e-30)
+    probed, reach = _drift(tuner, end, table, largest), max(float(end.dist(tuner.start)), 1e-30)
+    # A fresh adapter's a gets its gradient from b, and Adam then moves it as fast as b.
+    waking = probed.whole > max(2 * probed.awake, _WAKING_DRIFT)
+    trend = (
+        _trend(tuner, run, subsets, table, budget)
+        if waking and probed.awake <= _FROZEN_DRIFT
+        else None
+    )
     for members in subsets:
         steps = run.steps(members)
         end = _advance(run.optimizer(), steps, table).weights
-        drift = per_move * float(end.dist(tuner.start))
+        drift, awake = (own * float(end.dist(tuner.start)) / reach for own in probed)
+        if trend and awake <= _FROZEN_DRIFT:
+            tuner.move_to(_advance(run.optimizer(), steps, table, trend).weights)
+            yield Outcome(tuner.losses(tuner.targets) - before, "extrapolated", 0, awake)
+            continue
         epoch = run.args.count_steps(len(members))[0]
-        wanted = (
-            0 if drift <= _FROZEN_DRIFT else math.ceil(min(drift / _REFRESHED_DRIFT, len(steps)))
-        )
+        limit = _WAKING_DRIFT if waking else _FROZEN_DRIFT
+        wanted = 0 if drift <= limit else math.ceil(min(drift / _REFRESHED_DRIFT, len(steps)))
         count = min(wanted, math.floor(budget * len(steps) / epoch + 1e-9))
-        trusted = drift <= (_REFRESHED_DRIFT if count else _FROZEN_DRIFT)
+        trusted = drift <= (_REFRESHED_DRIFT if count else limit)
         if budget == 1 and (count * epoch == len(steps) or not trusted):
             yield Outcome(train(tuner, steps)[0] - before, "retrain", len(steps), drift)
             continue
@@ -102,7 +131,7 @@ def leave_out(tuner: FineTuner, run: TrainerRun, subsets: list[list[int]]) -> It
             table = _gradients(tuner, optimizers[0].weights, list(steps[0].weights))
             for optimizer, step in zip(optimizers, steps, strict=True):
                 _advance(optimizer, [step], table)
-        drift = _drift(tuner, optimizers[0].weights, first, probes)
+        drift = _drift(tuner, optimizers[0].weights, first, probes).whole
         after = tuner.losses(tuner.targets)
         for optimizer in optimizers[1:]:
             tuner.move_to(optimizer.weights)
@@ -110,13 +139,32 @@ def leave_out(tuner: FineTuner, run: TrainerRun, subsets: list[list[int]]) -> It
             yield Outcome(changes, "whole run", 0, drift, drift <= _LEAVE_OUT_DRIFT)
 
 
-def _reserve(tuner: FineTuner, gradients: int) -> bool:
-    """Make room for so many documents' gradients, or else for retraining, and say which."""
+def _reserve(tuner: FineTuner, gradients: int, vectors: int = _VECTORS) -> bool:
+    """Make room for `vectors`, and for so many documents' gradients if they fit. Say if they do."""
     budget, size = tuner.engine.budget, tuner.start.nbytes
-    fits = (gradients + _VECTORS) * size <= budget.group_room
-    nbytes = (gradients * fits + _VECTORS) * size
+    fits = (gradients + vectors) * size <= budget.group_room
+    nbytes = (gradients * fits + vectors) * size
     tuner.restrict(budget.providing(Needs("copies of the weights and their optimizer", nbytes)))
     return fits
+
+
+def _trend(
+    tuner: FineTuner, run: TrainerRun, subsets: list[list[int]], table: Table, budget: float
+) -> _Trend | None:
+    """Return the trend of all gradients up to the middle of the largest subset's run.
+
+    It takes one pass, which the subsets' budgets pay for together. If they cannot, there is none.
+    """
+    sizes = ((len(own), *run.args.count_steps(len(own))) for own in subsets)
+    affordable = budget * sum(size * steps / epoch for size, epoch, steps in sizes)
+    if len(table) > affordable + 1e-9 or not _reserve(tuner, len(table) + 2, 0):
+        return None
+    steps = run.steps(max(subsets, key=len))
+    middle = _advance(run.optimizer(), steps[: _step_at(steps, 0.5) + 1], table).weights
+    changes = _gradients(tuner, middle, table)
+    for i, change in changes.items():
+        change.sub_(table[i])
+    return _Trend(tuner.start, middle - tuner.start, changes)
 
 
 def _gradients(tuner: FineTuner, weights: Tensor, indices: Iterable[int]) -> Table:
@@ -130,23 +178,38 @@ def _gradients(tuner: FineTuner, weights: Tensor, indices: Iterable[int]) -> Tab
     return table
 
 
-def _drift(tuner: FineTuner, weights: Tensor, table: Table, members: Sequence[int]) -> float:
+def _drift(tuner: FineTuner, weights: Tensor, table: Table, members: Sequence[int]) -> _Drift:
     """Return how far a few members' gradients at `weights` are from the table's, relatively."""
     if not weights.isfinite().all():
-        return math.inf
+        return _Drift(math.inf, math.inf)
     distinct = sorted(set(members))
     now = _gradients(tuner, weights, distinct[:: -(-len(distinct) // _PROBES)])
-    changes, sizes = zip(*((now[i].dist(table[i]), table[i].norm()) for i in now), strict=True)
-    return float(torch.stack(changes).norm() / torch.stack(sizes).norm().clamp(min=1e-30))
+    squares, sizes = torch.zeros_like(weights), torch.zeros_like(weights)
+    for i, gradient in now.items():
+        squares += (gradient - table[i]).square()
+        sizes += table[i].square()
+    size = sizes.sum().clamp(min=1e-30)
+    return _Drift(*(float((own.sum() / size).sqrt()) for own in (squares, squares * (sizes > 0))))
 
 
-def _advance(optimizer: FlatOptimizer, steps: Iterable[Step], table: Table) -> FlatOptimizer:
+def _advance(
+    optimizer: FlatOptimizer, steps: Iterable[Step], table: Table, trend: _Trend | None = None
+) -> FlatOptimizer:
     for step in steps:
         gradient = torch.zeros_like(optimizer.weights)
+        share = trend.share(optimizer.weights) if trend else 0
         for i, weight in step.weights.items():
             gradient.add_(table[i], alpha=weight)
+            if trend:
+                gradient.add_(trend.changes[i], alpha=share * weight)
         optimizer.step(gradient, step.rate)
     return optimizer
+
+
+def _step_at(steps: Sequence[Step], share: float) -> int:
+    """Return the step in which the learning rates add up to this share of their sum."""
+    progress = list(itertools.accumulate(step.rate for step in steps))
+    return bisect.bisect_left(progress, progress[-1] * share)
 
 
 def _refreshed(
@@ -156,15 +219,12 @@ def _refreshed(
 
     Stretches have equal sums of learning rates. Each takes the gradients at its predicted middle.
     """
-    progress = list(itertools.accumulate(step.rate for step in steps))
-
-    def step_at(stretches: float) -> int:
-        return bisect.bisect_left(progress, progress[-1] * stretches / count)
-
-    starts = [step_at(_EARLY), *map(step_at, range(1, count)), len(steps)]
+    starts = [*(_step_at(steps, own / count) for own in (_EARLY, *range(1, count))), len(steps)]
     optimizer = _advance(run.optimizer(), steps[: starts[0]], table)
     for number, (start, end) in enumerate(itertools.pairwise(starts)):
-        ahead = _advance(optimizer.copy(), steps[start : step_at(number + 0.5)], table)
+        ahead = _advance(
+            optimizer.copy(), steps[start : _step_at(steps, (number + 0.5) / count)], table
+        )
         members = {i for step in steps[start:] for i in step.weights}
         del table  # The new gradients need the room.
         table = _gradients(tuner, ahead.weights, members)

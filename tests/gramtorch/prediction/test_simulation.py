@@ -2,7 +2,7 @@ import copy
 
 import pytest
 
-from gramtorch import UnreliableWarning, predict, retrain
+from gramtorch import UnreliableWarning, lora_pairs, predict, retrain
 from tests.support.layers import error
 from tests.support.models import base_model, documents, lora_model
 
@@ -38,6 +38,25 @@ def test_drift_brings_a_refresh_or_a_warning():
         frozen = predict(model, DOCS, SUBSETS, budget=0, details=True, **own)
     assert frozen.methods == ["frozen, unreliable"] * 2
     assert error(found.changes, truth) < min(0.1, error(frozen.changes, truth) / 2)
+
+
+def fresh_model():
+    """Its a is small, so that a run moves it by a large share, as in a wide model."""
+    model = lora_model()
+    for a, b, _ in lora_pairs(model):
+        a.data *= 0.1
+        b.data.zero_()
+    return model
+
+
+def test_a_fresh_adapters_gradients_are_extrapolated():
+    model, own = fresh_model(), run(5e-4, 6) | {"queries": QUERIES}
+    truth = retrain(model, DOCS, SUBSETS, **own)
+    found = predict(model, DOCS, SUBSETS, details=True, **own)
+    assert (found.methods, found.gradient_steps) == (["extrapolated"] * 2, [0, 0])
+    with pytest.warns(UnreliableWarning):
+        frozen = predict(model, DOCS, SUBSETS, budget=0, **own)
+    assert error(found.changes, truth) < min(0.2, error(frozen, truth) / 2)
 
 
 def test_it_retrains_if_that_costs_no_more_or_the_gradients_do_not_fit():
