@@ -94,7 +94,8 @@ def _with_tokens(doc: dict[str, Any], rules: Rules, others: Collection[str]) -> 
         fields["labels"] = _token_labels(doc, fields, head)
     kept = _kept(doc, len(ids), rules, fields.get("position_ids"))
     fields, ragged = {key: value[kept] for key, value in fields.items()}, {*fields}
-    fields |= _inputs(doc, others - ragged, batched=torch.as_tensor(doc["input_ids"]).ndim == 2)
+    if rest := others - ragged:
+        fields |= _inputs(doc, rest, batched=torch.as_tensor(doc["input_ids"]).ndim == 2)
     if head == "seq2seq":
         fields |= {key: _tokens(doc, key) for key in _DECODER if key in doc or key == "labels"}
         ragged |= {*_DECODER}
@@ -105,7 +106,7 @@ def _with_tokens(doc: dict[str, Any], rules: Rules, others: Collection[str]) -> 
         _check_vocabulary("input_ids", fields["input_ids"], rules.limits.vocabulary)
     if interface.labels_tokens:
         _check_targets(fields["labels"], rules)
-    if not kept.any():
+    if not len(fields["input_ids"]):
         raise ValueError("expected at least one token, got none")
     task = "model"
     if interface.labels_tokens and interface.stock and not others & _HIDDEN_INPUTS:
@@ -187,7 +188,8 @@ def _for_loss_fn(doc: Mapping[str, Any], rules: Rules, task: str) -> Example:
         ragged = {*fields} if "attention_mask" in fields else set()
         return Example(task, fields, ragged, len(fields.get("input_ids", [0])))
     ids = fields["input_ids"] = _tokens(doc, "input_ids")
-    kept = _kept(doc, len(ids), rules)
+    kept = torch.zeros_like(ids, dtype=torch.bool)
+    kept[_kept(doc, len(ids), rules)] = True
     if not kept.any():
         raise ValueError("expected at least one token, got none")
     _check_vocabulary("input_ids", ids[kept], rules.limits.vocabulary)
@@ -255,7 +257,8 @@ def _class_labels(doc: Mapping[str, Any], interface: Interface) -> Tensor:
 
 def _check_targets(labels: Tensor, rules: Rules) -> None:
     causal = rules.interface.head == "causal"
-    targets = labels[causal:][labels[causal:] != IGNORED]
+    targets = labels[causal:]
+    targets = targets.masked_select(targets != IGNORED)
     if not len(targets):
         wanted = "a labelled token after the first" if causal else "a labelled token"
         raise ValueError(f"expected {wanted}, got no labelled token among {len(labels)}")
@@ -304,7 +307,11 @@ def _tokens(doc: Mapping[str, Any], key: str, length: int | None = None) -> Tens
     values = numeric(doc[key])
     if values is not None and values.ndim == 2 and len(values) == 1:
         values = values[0]  # as a tokenizer returns one text with return_tensors="pt"
-    if values is None or values.ndim != 1 or (values != values.long()).any():
+    if (
+        values is None
+        or values.ndim != 1
+        or (values.dtype != torch.int64 and (values != values.long()).any())
+    ):
         raise ValueError(f"expected {key} to be a list of integers, got {doc[key]!r:.60}")
     if length is not None and len(values) != length:
         raise ValueError(f"expected {length} entries in {key}, like input_ids, got {len(values)}")
@@ -313,9 +320,12 @@ def _tokens(doc: Mapping[str, Any], key: str, length: int | None = None) -> Tens
 
 def _kept(
     doc: Mapping[str, Any], length: int, rules: Rules, positions: Tensor | None = None
-) -> Tensor:
-    """Return a mask of the tokens that are not padding and, if so asked, that fit the context."""
-    kept, context = torch.ones(length, dtype=torch.bool, device="cpu"), rules.limits.context
+) -> Tensor | slice:
+    """Return an index of the tokens that are not padding and, if so asked, that fit the context."""
+    context = rules.limits.context
+    if "attention_mask" not in doc and positions is None and (context is None or length <= context):
+        return slice(None)
+    kept = torch.ones(length, dtype=torch.bool, device="cpu")
     if "attention_mask" in doc:
         kept = _tokens(doc, "attention_mask", length).bool()
     counts = kept.cumsum(0) if positions is None else (positions + 1) * kept
@@ -330,7 +340,8 @@ def _kept(
 
 
 def _check_vocabulary(key: str, ids: Tensor, size: int | None) -> None:
-    if size is not None and (outside := ids[(ids < 0) | (ids >= size)]).numel():
+    if size is not None and ids.numel() and not (int(ids.min()) >= 0 and int(ids.max()) < size):
+        outside = ids[(ids < 0) | (ids >= size)]
         raise ValueError(
             f"expected {key} within the vocabulary, 0 to {size - 1}, got {int(outside[0])}"
         )
