@@ -116,7 +116,7 @@ struct Stack {
 };
 
 struct Kernels {
-  void (*sweep)(const std::vector<Sweep>& sweeps, Ranges docs, int threads);
+  void (*sweep)(const std::vector<Sweep>& sweeps, Ranges docs, bool rounded, int threads);
   void (*dot)(const Product& product, int threads);
   void (*finish)(Matrix sums, Matrix out, bool lower, int threads);
   void (*ridge_solve)(Ridge ridge, const double* lambda0, double eps, bool* unsafe, int threads);

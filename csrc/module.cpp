@@ -137,12 +137,12 @@ PyObject* isas(PyObject*, PyObject*) {
 
 PyObject* sweep(PyObject*, PyObject* args) {
   const Kernels* kernels;
-  int threads;
+  int threads, rounded;
   std::vector<Sweep> sweeps;
   Ranges docs;
-  const bool ok = PyArg_ParseTuple(args, "O&iO&O&", to_kernels, &kernels, &threads, to_sweeps,
-                                   &sweeps, to_ranges, &docs);
-  return ok ? run(kernels->sweep, sweeps, docs, threads) : nullptr;
+  const bool ok = PyArg_ParseTuple(args, "O&iO&O&p", to_kernels, &kernels, &threads, to_sweeps,
+                                   &sweeps, to_ranges, &docs, &rounded);
+  return ok ? run(kernels->sweep, sweeps, docs, rounded, threads) : nullptr;
 }
 
 PyObject* dot(PyObject*, PyObject* args) {

@@ -129,8 +129,8 @@ void sweep_with(const std::vector<Sweep>& sweeps, Ranges docs, int threads) {
 }
 
 // A sweep may read as `thin` what an earlier one wrote as `projected`.
+// With `rounded`, every `wide` is bfloat16, and the other operands may be rounded to that.
 template <bool BFloat>
-void sweep(const std::vector<Sweep>& sweeps, Ranges docs, int threads) {
-  const bool rounded = !sweeps.empty() && sweeps[0].wide.type == Type::bf16;
+void sweep(const std::vector<Sweep>& sweeps, Ranges docs, bool rounded, int threads) {
   (rounded ? sweep_with<BFloat> : sweep_with<false>)(sweeps, docs, threads);
 }

@@ -1,6 +1,7 @@
 """The C++ back end: hands validated tensors to csrc as addresses and strides."""
 
 import importlib
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,6 +55,21 @@ def panel_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def sweep(cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
+    _sweep(cu_seqlens, sweeps, rounded=all(own.wide.dtype == torch.bfloat16 for own in sweeps))
+
+
+def grouped(cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
+    """The layers' types may differ. Only those that are all bfloat16 take that type's products."""
+    groups = defaultdict(list)
+    for own in sweeps:
+        groups[own.thin is not None and own.wide.dtype == own.thin.dtype == torch.bfloat16].append(
+            own
+        )
+    for rounded, group in groups.items():
+        _sweep(cu_seqlens, group, rounded=rounded)
+
+
+def _sweep(cu_seqlens: Tensor, sweeps: Sequence[Sweep], *, rounded: bool) -> None:
     described = [
         (
             _matrix(wide),
@@ -66,10 +82,7 @@ def sweep(cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
         )
         for wide, thin, root, out, weight, projected in sweeps
     ]
-    _call(_C.sweep, described, _ranges(cu_seqlens))
-
-
-grouped = sweep
+    _call(_C.sweep, described, _ranges(cu_seqlens), rounded)
 
 
 def matmul(f: Tensor, g: Tensor) -> Tensor:

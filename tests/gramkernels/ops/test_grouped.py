@@ -72,6 +72,13 @@ def test_layers_go_to_their_own_columns(device, shapes):
     assert error(out, expected) < 1e-5
 
 
+def test_a_bfloat16_layer_does_not_round_the_others(device):
+    made = [signals(LENGTHS, 20, 9, dtype, device) for dtype in (torch.bfloat16, *DTYPES[:3])]
+    features = gk.grouped_features([gk.LinearSignals(x, dy) for x, dy, _ in made], made[0][2])
+    for part, own in zip(features.chunk(4, 1), made, strict=True):
+        assert error(part, linear_gradients(*own)[0].flatten(1)) < 1e-5
+
+
 def test_forty_layers_take_one_launch(triton_device, monkeypatch):
     from gramkernels.backends.gpu import launch
 
