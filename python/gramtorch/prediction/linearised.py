@@ -75,7 +75,7 @@ def linearise(
                 move.copy_(_saturated_move(tuner, gradient, _size(losses[own])))
         changes = start.new_empty(len(group), len(tuner.docs))
         for batch in batches(tuner.docs):
-            changes[:, [tuner.places[doc] for doc in batch.docs]] = _slopes(moves, batch)
+            changes[:, [tuner.places[doc] for doc in batch.docs]] = slopes(moves, batch)
         yield from map(Linear, group, gradients, moves, changes)
 
 
@@ -157,14 +157,14 @@ def _add_mixtures(sums: Tensor, mix: Tensor, batch: Gradients) -> None:
                 total.addmm_(left.T, right)
 
 
-def _slopes(moves: Tensor, batch: Gradients) -> Tensor:
+def slopes(moves: Tensor, batch: Gradients) -> Tensor:
     """Return moves @ gradients.T."""
-    dense, slopes = batch.schema.allocate(len(moves)), moves.new_zeros(len(moves), len(batch.docs))
+    dense, found = batch.schema.allocate(len(moves)), moves.new_zeros(len(moves), len(batch.docs))
     for block, (part, held) in zip(batch.schema, _parts(moves, batch), strict=True):
         if isinstance(held, Tensor):
             block.view(dense).copy_(part)
         else:
             formed = (chunk.formed() for chunk in batch.chunks(block))  # type: ignore[union-attr]
             flat = part.flatten(1)
-            slopes += torch.cat([gramkernels.gram(flat, g.flatten(1).to(flat)) for g in formed], 1)
-    return slopes + gramkernels.gram(dense, batch.dense)
+            found += torch.cat([gramkernels.gram(flat, g.flatten(1).to(flat)) for g in formed], 1)
+    return found + gramkernels.gram(dense, batch.dense)

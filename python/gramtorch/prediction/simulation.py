@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gramtorch.passes.budget import Needs
 from gramtorch.passes.gradients import formed
+from gramtorch.prediction import expansion
 from gramtorch.prediction.retraining import train
 from gramtorch.prediction.trainer import FlatOptimizer, Step, TrainerRun
 from gramtorch.prediction.training import FineTuner
@@ -24,6 +25,7 @@ _FROZEN_DRIFT, _REFRESHED_DRIFT, _LEAVE_OUT_DRIFT = 0.22, 0.5, 0.33
 # From this drift on, it matters that parameters with no gradient at the start will get one.
 _WAKING_DRIFT = 0.05
 _PROBES = 4
+_MOST_ENDS = 64  # the runs whose final weights share one expansion of the losses
 _EARLY = 0.2  # the share of the first stretch that still takes the starting gradients
 _VECTORS = 14  # of the weights' size: optimizers, their look ahead, and temporaries
 
@@ -35,6 +37,16 @@ class Outcome(NamedTuple):
     method: str
     gradient_steps: int
     drift: float = 0.0
+    trusted: bool = True
+
+
+class _End(NamedTuple):
+    """The predicted weights after a run, and the other fields of its `Outcome`."""
+
+    weights: Tensor
+    method: str
+    gradient_steps: int
+    drift: float
     trusted: bool = True
 
 
@@ -77,25 +89,34 @@ def simulate(
         if waking and probed.awake <= _FROZEN_DRIFT
         else None
     )
-    for members in subsets:
+
+    def follow(members: list[int]) -> _End:
         steps = run.steps(members)
         end = _advance(run.optimizer(), steps, table).weights
         drift, awake = (own * float(end.dist(tuner.start)) / reach for own in probed)
         if trend and awake <= _FROZEN_DRIFT:
-            tuner.move_to(_advance(run.optimizer(), steps, table, trend).weights)
-            yield Outcome(tuner.losses(tuner.targets) - before, "extrapolated", 0, awake)
-            continue
+            return _End(
+                _advance(run.optimizer(), steps, table, trend).weights, "extrapolated", 0, awake
+            )
         epoch = run.args.count_steps(len(members))[0]
         limit = _WAKING_DRIFT if waking else _FROZEN_DRIFT
         wanted = 0 if drift <= limit else math.ceil(min(drift / _REFRESHED_DRIFT, len(steps)))
         count = min(wanted, math.floor(budget * len(steps) / epoch + 1e-9))
         trusted = drift <= (_REFRESHED_DRIFT if count else limit)
         if budget == 1 and (count * epoch == len(steps) or not trusted):
-            yield Outcome(train(tuner, steps)[0] - before, "retrain", len(steps), drift)
-            continue
-        tuner.move_to(_refreshed(tuner, run, steps, table, count) if count else end)
-        changes, method = tuner.losses(tuner.targets) - before, "refreshed" if count else "frozen"
-        yield Outcome(changes, method, count * epoch, drift, trusted)
+            return _End(end, "retrain", len(steps), drift)
+        end = _refreshed(tuner, run, steps, table, count) if count else end
+        return _End(end, "refreshed" if count else "frozen", count * epoch, drift, trusted)
+
+    size = _reserve_ends(tuner, len(subsets)) if budget < 1 else 1
+    for start in range(0, len(subsets), size):
+        ends = [follow(members) for members in subsets[start : start + size]]
+        if ends[0].method == "retrain":
+            changes = train(tuner, run.steps(subsets[start])) - before
+        else:
+            weights, trusted = [end.weights for end in ends], all(end.trusted for end in ends)
+            changes = expansion.changes_at(tuner, weights, before, expand=trusted)
+        yield from (Outcome(own, *end[1:]) for own, end in zip(changes, ends, strict=True))
 
 
 def leave_out(tuner: FineTuner, run: TrainerRun, subsets: list[list[int]]) -> Iterator[Outcome]:
@@ -132,11 +153,11 @@ def leave_out(tuner: FineTuner, run: TrainerRun, subsets: list[list[int]]) -> It
             for optimizer, step in zip(optimizers, steps, strict=True):
                 _advance(optimizer, [step], table)
         drift = _drift(tuner, optimizers[0].weights, first, probes).whole
-        after = tuner.losses(tuner.targets)
-        for optimizer in optimizers[1:]:
-            tuner.move_to(optimizer.weights)
-            changes = tuner.losses(tuner.targets) - after
-            yield Outcome(changes, "whole run", 0, drift, drift <= _LEAVE_OUT_DRIFT)
+        after, trusted = tuner.losses(tuner.targets), drift <= _LEAVE_OUT_DRIFT
+        ends = [optimizer.weights for optimizer in optimizers[1:]]
+        del optimizers  # The expansion takes the room of their moments.
+        for changes in expansion.changes_at(tuner, ends, after, expand=trusted):
+            yield Outcome(changes, "whole run", 0, drift, trusted)
 
 
 def _reserve(tuner: FineTuner, gradients: int, vectors: int = _VECTORS) -> bool:
@@ -146,6 +167,16 @@ def _reserve(tuner: FineTuner, gradients: int, vectors: int = _VECTORS) -> bool:
     nbytes = (gradients * fits + vectors) * size
     tuner.restrict(budget.providing(Needs("copies of the weights and their optimizer", nbytes)))
     return fits
+
+
+def _reserve_ends(tuner: FineTuner, subsets: int) -> int:
+    """Make room for the final weights of several runs, if it is there. Return how many."""
+    fitting = tuner.engine.budget.group_room // (expansion.VECTORS * tuner.start.nbytes)
+    count = min(subsets, fitting, _MOST_ENDS)
+    if count < expansion.FEWEST:
+        return 1
+    _reserve(tuner, 0, expansion.VECTORS * count)
+    return count
 
 
 def _trend(

@@ -1,8 +1,10 @@
 import copy
+import itertools
 
 import pytest
 
 from gramtorch import UnreliableWarning, lora_pairs, predict, retrain
+from gramtorch.prediction.training import FineTuner
 from tests.support.layers import error
 from tests.support.models import base_model, documents, lora_model
 
@@ -25,6 +27,18 @@ def test_a_gentle_run_steps_on_the_starting_gradients(make, queries):
     assert (found.methods, found.gradient_steps) == (["frozen"] * 2, [0, 0])
     assert all(value.equal(state[name]) for name, value in model.state_dict().items())
     assert error(found.changes, retrain(model, DOCS, SUBSETS, **own)) < 0.02
+
+
+@pytest.mark.parametrize("make", [lora_model, base_model])
+@pytest.mark.parametrize("options", [{}, {"queries": QUERIES}, {"leave_out": True}])
+def test_many_subsets_share_one_pass_over_the_queries(make, options, monkeypatch):
+    model, own, passes, losses = make(), run(2e-5, 2) | options, [], FineTuner.losses
+    subsets = [*itertools.combinations(range(10), 4)][::15]
+    truth = retrain(model, DOCS, subsets, **own)
+    monkeypatch.setattr(FineTuner, "losses", lambda *a: passes.append(1) or losses(*a))
+    found = predict(model, DOCS, subsets, **own)
+    assert len(passes) <= 5 < len(subsets)
+    assert max(map(error, found, truth)) < 0.05
 
 
 def test_drift_brings_a_refresh_or_a_warning():
