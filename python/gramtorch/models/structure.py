@@ -1,11 +1,15 @@
 """Facts about a model: its wrappers, its trainable parameters, its layers and its limits."""
 
 import functools
+import math
 import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+# These pool or hash blocks of tokens, so padding changes their result at some lengths only.
+_BLOCKWISE = {"big_bird", "bigbird_pegasus", "canine", "funnel", "reformer"}
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -120,6 +124,18 @@ def rope_settings(model: nn.Module) -> list[dict[str, Any]]:
     """Return the settings of the model's rotary embeddings, which may differ by kind of layer."""
     rope = getattr(text_config(model), "rope_parameters", None) or {}
     return [rope, *(value for value in rope.values() if isinstance(value, dict))]
+
+
+def longest_padded(model: nn.Module) -> float:
+    """Return the length beyond which padding may change the result, though a probe's did not.
+
+    Sparse attention that keeps each token's best keys breaks ties by the length of the row.
+    """
+    base = loaded_class("transformers.modeling_utils", "PreTrainedModel")
+    configs = [module.config for module in model.modules() if isinstance(module, base)]
+    if any(config.model_type in _BLOCKWISE for config in configs):
+        return 0
+    return getattr(text_config(model), "index_topk", None) or math.inf
 
 
 class Limits(NamedTuple):

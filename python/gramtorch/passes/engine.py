@@ -386,11 +386,13 @@ def _footprint(route: Route, docs: Sequence[Document], measure: bool) -> Footpri
 def _regime(model: nn.Module) -> Callable[[int], Hashable]:
     """Return a function that tells apart the lengths which must not share a batch.
 
-    LongRoPE picks its frequencies by the longest document of a batch, which no probe would show.
+    LongRoPE picks its frequencies by the longest document of a batch, and some models can be padded
+    only up to a length. No probe would show either.
     """
     switches = [
         setting["original_max_position_embeddings"]
         for setting in structure.rope_settings(model)
         if setting.get("rope_type") == "longrope"
     ]
-    return lambda length: sum(length > switch for switch in switches)
+    longest = structure.longest_padded(model)
+    return lambda length: -length if length > longest else sum(length > own for own in switches)

@@ -129,6 +129,37 @@ def test_each_task_takes_the_models_own_loss(task, routes):
     assert [own.name for own in routes] == [route]
 
 
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "num_key_value_heads": 2, "index_n_heads": 1}
+# Padding changes nothing for the shortest of these documents, and does for the others.
+BLOCKWISE = {
+    "canine": ("SequenceClassification", SIZES | {"num_hash_buckets": 64}),
+    "funnel": (
+        "SequenceClassification",
+        {"d_model": 32, "d_inner": 40, "n_head": 2, "d_head": 16, "block_sizes": [1, 1, 1]},
+    ),
+    "reformer": (
+        "SequenceClassification",
+        {"hidden_size": 32, "axial_pos_embds": False, "attn_layers": ["lsh"], "hash_seed": 0}
+        | {"lsh_attn_chunk_length": 16, "num_buckets": 4},
+    ),
+    "deepseek_v32": ("CausalLM", SIZES | LATENT | {"index_topk": 14}),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKWISE)
+def test_models_that_padding_changes_at_some_lengths_only(name):
+    task, sizes = BLOCKWISE[name]
+    config = transformers.AutoConfig.for_model(name, vocab_size=VOCABULARY, **sizes)
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(config).eval()
+    for layer, module in model.requires_grad_(False).named_modules():
+        module.requires_grad_(layer.endswith(("o_proj", "out_proj", "linear_out", "classifier")))
+    docs = [
+        doc | {"labels": doc["input_ids"] if task == "CausalLM" else i % 2}
+        for i, doc in enumerate(documents((12, 13, 14, 15, 15, 35, 38, 41, 49, 55)))
+    ]
+    assert error(gramtorch.gram(model, docs), loop_gram(model, docs, own_loss)) < 1e-5
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_token_scores_add_up_for_each_task(task):
     model, docs = TASKS[task][0]()
