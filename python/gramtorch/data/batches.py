@@ -99,16 +99,16 @@ def group(
     tokens: int,
     most: int,
     packed: bool,
-    regime: Callable[[int], Hashable],
+    regime: Callable[[Document], Hashable],
 ) -> Iterator[Sequence[Document]]:
     """Yield batches of about `tokens` tokens and at most `most` documents.
 
-    A batch has documents of one kind, for whose `reach` the function `regime` gives one value. The
-    longest go first, so that a lack of memory shows at once and later batches reuse buffers.
+    A batch has documents of one kind, for which the function `regime` gives one value. The longest
+    go first, so that a lack of memory shows at once and later batches reuse buffers.
     """
     kinds = defaultdict(list)
     for doc in sorted(docs, key=lambda doc: -doc.length):
-        kinds[doc.kind, regime(doc.reach)].append(doc)
+        kinds[doc.kind, regime(doc)].append(doc)
     # A packed batch pads in attention alone, so it can mix lengths more freely.
     cut = partial(_cut, tokens=tokens, most=most, waste=3.0 if packed else 1.25)
     for same in kinds.values():

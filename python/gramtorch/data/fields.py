@@ -89,7 +89,7 @@ def _with_tokens(doc: dict[str, Any], rules: Rules, others: Collection[str]) -> 
     for key in doc.keys() & interface.inputs & {"token_type_ids", "mm_token_type_ids"}:
         fields[key] = _tokens(doc, key, len(ids))
     others = {*others, *fields} - {"input_ids"}
-    fields |= _packing(doc, len(ids))
+    fields |= _packing(doc, len(ids), interface)
     if head in ("causal", "tokens"):
         fields["labels"] = _token_labels(doc, fields, head)
     kept = _kept(doc, len(ids), rules, fields.get("position_ids"))
@@ -206,7 +206,7 @@ def _for_loss_fn(doc: Mapping[str, Any], rules: Rules, task: str) -> Example:
     return Example(task, fields, {*fields}, len(fields["input_ids"]))
 
 
-def _packing(doc: Mapping[str, Any], length: int) -> Fields:
+def _packing(doc: Mapping[str, Any], length: int, interface: Interface) -> Fields:
     """Return the fields that tell packed texts apart, if the row has any."""
     found = {key: _tokens(doc, key, length) for key in ("position_ids", "seq_idx") if key in doc}
     if "seq_lengths" in doc:
@@ -224,7 +224,8 @@ def _packing(doc: Mapping[str, Any], length: int) -> Fields:
     positions = found.get("position_ids")
     if positions is not None and length and positions.min() < 0:
         raise ValueError(f"expected position_ids from 0 on, got {int(positions.min())}")
-    plain = positions is None or positions.equal(torch.arange(length, device="cpu"))
+    usual = torch.arange(length, device="cpu")
+    plain = positions is None or (interface.counts_from_zero and positions.equal(usual))
     return {} if plain else found
 
 

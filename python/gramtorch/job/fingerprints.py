@@ -86,7 +86,7 @@ def _of_model(model: nn.Module, seen: dict[int, Any]) -> Facts:
         for key, value in config.to_dict().items():
             if not key.startswith(("_", "output_", "return_")) and key not in _IDLE:
                 yield f"config/{key}", repr(value)
-        if getattr(config, "attn_logit_softcapping", None):
+        if structure.setting(model, "attn_logit_softcapping"):
             yield "config/ignores the cap", config._attn_implementation == "sdpa"
 
 

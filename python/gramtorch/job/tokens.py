@@ -1,5 +1,6 @@
 """A document's score against a query, split over its tokens."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -92,7 +93,8 @@ def _scores(
         tokens = engine.budget.batch_tokens
         most = tokens if route.batched else 1
         # Batches of one length need no padding.
-        for batch in group(docs, tokens=tokens, most=most, packed=False, regime=int):
+        sizes = operator.attrgetter("length", "reach")
+        for batch in group(docs, tokens=tokens, most=most, packed=False, regime=sizes):
             yield dict(_by_label(tangents.by_two_backward_passes, route, batch, direction))
 
 
@@ -129,9 +131,9 @@ def _has_token_losses(engine: Engine, docs: Sequence[Document]) -> bool:
 
 def _twice_differentiated(engine: Engine) -> Footprint:
     """Return the footprint of a second derivative, which keeps several times as much."""
-    own, config = engine.budget.footprint, structure.text_config(engine.model)
+    own, heads = engine.budget.footprint, structure.setting(engine.model, "num_attention_heads")
     logits = 32 * (engine.loss.limits.vocabulary or 0)
-    scores = 16 * (getattr(config, "num_attention_heads", None) or 0) * (own.blocks + 2)
+    scores = 16 * max(heads, default=0) * (own.blocks + 2)
     return Footprint(4 * own.layers + logits, 0, 0, 0, 0, scores)
 
 

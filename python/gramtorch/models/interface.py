@@ -23,11 +23,12 @@ class Interface(NamedTuple):
         head: "causal" predicts each next token, "tokens" labels each token, "seq2seq" predicts a
             target text, and "sequence" labels a whole document. "other" is any other transformers
             model, and "module" any other torch module.
-        inputs: the arguments that its `forward` names.
+        inputs: the arguments that its `forward` names, or may hand on to a model within it.
         takes_any: whether its `forward` has `**kwargs`.
         stock: whether its forward pass and its loss are transformers' own code.
         classes: the number of classes of a classifier.
         has_reference: whether it has a model before training within it, by way of an adapter.
+        counts_from_zero: whether its positions are known to start at 0. RoBERTa's do not.
     """
 
     head: str
@@ -36,6 +37,7 @@ class Interface(NamedTuple):
     stock: bool = True
     classes: int | None = None
     has_reference: bool = False
+    counts_from_zero: bool = True
 
     @property
     def labels_tokens(self) -> bool:
@@ -47,12 +49,16 @@ def interface_of(model: nn.Module) -> Interface:
     inner, transformer = peft.without_wrapper(model), structure.transformer_of(model)
     is_transformers = transformer is not None and hasattr(model, "config")
     owners = [inner, transformer] if is_transformers else [inner]
-    params = [p for own in owners for p in inspect.signature(type(own).forward).parameters.values()]
-    named = {p.name for p in params if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in _parameters(owners))
+    if takes_any and is_transformers:
+        owners.extend(structure.transformers_in(transformer))
+    named = {
+        p.name for p in _parameters(owners) if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+    }
     found = Interface(
         "module",
         frozenset(named - {"self"}),
-        takes_any=any(p.kind is p.VAR_KEYWORD for p in params),
+        takes_any=takes_any,
         stock=False,
         has_reference=inner is not model,
     )
@@ -61,11 +67,18 @@ def interface_of(model: nn.Module) -> Interface:
     home = inspect.unwrap(type(inner).forward).__module__
     head = head_of(transformer)
     classifies = head in ("tokens", "sequence") and transformer.get_output_embeddings() is None
+    tables = (own for name, own in transformer.named_modules() if "position" in name)
+    offset = any(getattr(table, "padding_idx", None) is not None for table in tables)
     return found._replace(
         head=head,
         stock=home.startswith("transformers.") and "_loss_function" not in vars(transformer),
         classes=transformer.config.num_labels if classifies else None,
+        counts_from_zero=head == "causal" and not offset,
     )
+
+
+def _parameters(modules: list[Any]) -> list[inspect.Parameter]:
+    return [p for own in modules for p in inspect.signature(type(own).forward).parameters.values()]
 
 
 def head_of(transformer: Any) -> str:

@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -106,10 +107,15 @@ def blocks(model: nn.Module) -> list[nn.Module]:
     return [block for child in model.children() for block in blocks(child)]
 
 
+def transformers_in(model: nn.Module) -> Iterator[Any]:
+    """Yield the transformers models within `model`, the outermost first."""
+    base = loaded_class("transformers.modeling_utils", "PreTrainedModel")
+    return (module for module in model.modules() if isinstance(module, base))
+
+
 def transformer_of(model: nn.Module) -> Any:
     """Return the outermost transformers model within `model`, or None."""
-    base = loaded_class("transformers.modeling_utils", "PreTrainedModel")
-    return next((module for module in model.modules() if isinstance(module, base)), None)
+    return next(transformers_in(model), None)
 
 
 def text_config(model: nn.Module) -> Any:
@@ -120,10 +126,18 @@ def text_config(model: nn.Module) -> Any:
     return config if config.is_encoder_decoder else config.get_text_config()
 
 
+def setting(model: nn.Module, name: str) -> list[Any]:
+    """Return the values that a setting of the text model has, which may differ by layer."""
+    config = text_config(model)
+    differs = name in (getattr(config, "per_layer_attributes", None) or ())
+    configs = config.per_layer_config if differs else [config]
+    return [value for own in configs if (value := getattr(own, name, None))]
+
+
 def rope_settings(model: nn.Module) -> list[dict[str, Any]]:
     """Return the settings of the model's rotary embeddings, which may differ by kind of layer."""
-    rope = getattr(text_config(model), "rope_parameters", None) or {}
-    return [rope, *(value for value in rope.values() if isinstance(value, dict))]
+    ropes = setting(model, "rope_parameters")
+    return ropes + [value for rope in ropes for value in rope.values() if isinstance(value, dict)]
 
 
 def longest_padded(model: nn.Module) -> float:
@@ -131,11 +145,9 @@ def longest_padded(model: nn.Module) -> float:
 
     Sparse attention that keeps each token's best keys breaks ties by the length of the row.
     """
-    base = loaded_class("transformers.modeling_utils", "PreTrainedModel")
-    configs = [module.config for module in model.modules() if isinstance(module, base)]
-    if any(config.model_type in _BLOCKWISE for config in configs):
+    if any(own.config.model_type in _BLOCKWISE for own in transformers_in(model)):
         return 0
-    return getattr(text_config(model), "index_topk", None) or math.inf
+    return min(setting(model, "index_topk"), default=math.inf)
 
 
 class Limits(NamedTuple):
@@ -155,7 +167,7 @@ def limits(model: nn.Module) -> Limits:
     context = getattr(config, "max_position_embeddings", None) or getattr(
         config, "max_seq_len", None
     )
-    rope = getattr(config, "rope_parameters", None) or {}
+    rope: dict[str, Any] = next(iter(rope_settings(model)), {})
     if context and rope.get("rope_type") == "yarn":
         trained = rope.get("original_max_position_embeddings") or context
         context = max(context, int(trained * (rope.get("factor") or 1)))

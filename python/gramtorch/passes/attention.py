@@ -23,7 +23,7 @@ from gramkernels.memory import to_device
 from gramtorch.data.batches import Batch, padding_mask
 from gramtorch.models import stock
 from gramtorch.models.patching import replaced
-from gramtorch.models.structure import text_config, transformer_of
+from gramtorch.models.structure import setting, text_config, transformer_of
 from gramtorch.passes.prefixes import Sharing
 
 _NAME = "gramkernels_packed"
@@ -39,7 +39,7 @@ def can_pack(model: nn.Module) -> bool:
         transformer is not None
         and transformer.is_backend_compatible()
         and set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
-        and not any(getattr(config, name, None) for name in _ROW_DEPENDENT)
+        and not any(setting(model, name) for name in _ROW_DEPENDENT)
     )
 
 

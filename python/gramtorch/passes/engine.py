@@ -383,8 +383,8 @@ def _footprint(route: Route, docs: Sequence[Document], measure: bool) -> Footpri
     return footprint.measured(per_token, squares // pairs, fused=bool(route.fused))
 
 
-def _regime(model: nn.Module) -> Callable[[int], Hashable]:
-    """Return a function that tells apart the lengths which must not share a batch.
+def _regime(model: nn.Module) -> Callable[[Document], Hashable]:
+    """Return a function that tells apart the documents which must not share a batch.
 
     LongRoPE picks its frequencies by the longest document of a batch, and some models can be padded
     only up to a length. No probe would show either.
@@ -395,4 +395,4 @@ def _regime(model: nn.Module) -> Callable[[int], Hashable]:
         if setting.get("rope_type") == "longrope"
     ]
     longest = structure.longest_padded(model)
-    return lambda length: -length if length > longest else sum(length > own for own in switches)
+    return lambda doc: (max(doc.length, longest), sum(doc.reach > own for own in switches))

@@ -67,11 +67,11 @@ def estimate(model: nn.Module, *, keeps_logits: bool) -> Footprint:
     split = float32 and splits(like)
     logits = 0 if keeps_logits or like.is_cpu else vocabulary * (10 if split else size)
     fixed = 6 * max((rows * cols for rows, cols in shapes), default=0) if split else 0
-    hidden = getattr(structure.text_config(model), "hidden_size", None)
-    block_input = 4 * (hidden or max(map(min, shapes), default=0))
+    hidden = structure.setting(model, "hidden_size")
+    block_input = 4 * max(hidden or map(min, shapes), default=0)
     blocks = len(structure.blocks(model))
     # Outside our kernel, a window takes a dense mask, which each block keeps in float32.
-    masks = (4 * blocks + 8) * bool(getattr(structure.text_config(model), "sliding_window", None))
+    masks = (4 * blocks + 8) * bool(structure.setting(model, "sliding_window"))
     return Footprint(layers, logits // ROW_PARTS, blocks, block_input, fixed, masks)
 
 

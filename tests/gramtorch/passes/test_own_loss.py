@@ -102,6 +102,21 @@ def typed():
     return lora_model("gpt2"), docs
 
 
+def positioned():
+    """RoBERTa's own positions would start after its padding token."""
+    config = transformers.RobertaConfig(vocab_size=VOCABULARY, **SIZES)
+    docs = [{"input_ids": row, "labels": 1, "position_ids": [*range(len(row))]} for row in ROWS]
+    return with_lora(transformers.RobertaForSequenceClassification(config)), docs
+
+
+def handing_on():
+    """Its `forward` does not name the token types, and hands them on to the base model."""
+    sizes = {"n_embd": 32, "n_layer": 1, "n_head": 2, "rotary_dim": 8, "pad_token_id": 0}
+    config = transformers.GPTJConfig(vocab_size=VOCABULARY, **sizes)
+    docs = [{"input_ids": row, "labels": 1, "token_type_ids": [1] * len(row)} for row in ROWS]
+    return with_lora(transformers.GPTJForSequenceClassification(config)), docs
+
+
 TASKS = {
     "classes": (lambda: classified(lambda i: i % 3, num_labels=3), "padded"),
     "regression": (lambda: classified(lambda i: i / 2, num_labels=1), "padded"),
@@ -114,6 +129,8 @@ TASKS = {
     "images": (vision, "padded"),
     "text and an image": (multimodal, "padded"),
     "token types": (typed, "padded"),
+    "positions": (positioned, "padded"),
+    "inputs that are handed on": (handing_on, "padded"),
     "answers": (answers, "single"),
 }
 
@@ -130,7 +147,6 @@ def test_each_task_takes_the_models_own_loss(task, routes):
 
 
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "num_key_value_heads": 2, "index_n_heads": 1}
-# Padding changes nothing for the shortest of these documents, and does for the others.
 BLOCKWISE = {
     "canine": ("SequenceClassification", SIZES | {"num_hash_buckets": 64}),
     "funnel": (
@@ -146,6 +162,7 @@ BLOCKWISE = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::gramtorch.SlowPathWarning")
 @pytest.mark.parametrize("name", BLOCKWISE)
 def test_models_that_padding_changes_at_some_lengths_only(name):
     task, sizes = BLOCKWISE[name]
@@ -158,6 +175,17 @@ def test_models_that_padding_changes_at_some_lengths_only(name):
         for i, doc in enumerate(documents((12, 13, 14, 15, 15, 35, 38, 41, 49, 55)))
     ]
     assert error(gramtorch.gram(model, docs), loop_gram(model, docs, own_loss)) < 1e-5
+
+
+def test_a_configuration_whose_sizes_differ_by_layer():
+    sizes = SIZES | {"num_hidden_layers": 2, "num_key_value_heads": 1, "vocab_size": VOCABULARY}
+    model = with_lora(transformers.MistralForCausalLM(transformers.MistralConfig(**sizes)))
+    docs = [{"input_ids": row, "labels": row} for row in ROWS]
+    truth = loop_gram(model.eval(), docs, own_loss)
+    model.config.per_layer_config = {1: {"hidden_size": 64, "num_attention_heads": 4}}
+    assert error(gramtorch.gram(model, docs), truth) < 1e-5
+    scores = gramtorch.token_scores(model, docs, docs[0])
+    assert error(torch.stack([own.sum() for own in scores]), truth[0]) < 1e-4
 
 
 @pytest.mark.parametrize("task", TASKS)
