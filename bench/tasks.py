@@ -1,8 +1,9 @@
 """Times the common tasks beside one backward pass per document, and encoding beside its job.
 
-./run study tasks
+./run study tasks [--docs 32] [--tasks classifier "masked LM" ...]
 """
 
+import argparse
 import time
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +18,7 @@ from torch.nn import functional
 import gramtorch
 from bench import measure, models
 
-COUNT, TOKENS = 32, (16, 96)
+TOKENS = 16, 96
 Loss = Callable[[Any, dict[str, Any]], Tensor]
 
 
@@ -105,9 +106,14 @@ def timed(function: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--docs", type=int, default=32)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    args = parser.parse_args()
     transformers.logging.set_verbosity_error()
-    print(f"| {COUNT} documents | model | s | × loop | error |\n" + "|---" * 5 + "|")
-    for task, (name, kind, options, document, loss) in TASKS.items():
+    print(f"| {args.docs} documents | model | s | × loop | error |\n" + "|---" * 5 + "|")
+    for task in args.tasks:
+        name, kind, options, document, loss = TASKS[task]
         base = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
             name, dtype=torch.float32, **options
         )
@@ -115,7 +121,7 @@ def main() -> None:
         model = peft.get_peft_model(base, config).eval()
         for factors in gramtorch.lora_pairs(model):
             nn.init.normal_(factors.b, std=0.01)
-        docs = [document(d["input_ids"]) for d in models.random_documents(model, COUNT, TOKENS)]
+        docs = [document(d["input_ids"]) for d in models.random_documents(model, args.docs, TOKENS)]
         ways = partial(gramtorch.gram, model, docs), partial(loop, model, docs, loss)
         (ours, gram), (theirs, truth) = map(min_of_two, ways)
         error = measure.relative_error(gram, truth)
@@ -126,7 +132,7 @@ def main() -> None:
     turns = [("user", "What is {} and seven?"), ("assistant", "{} and seven make a larger number.")]
     rows = [
         {"messages": [{"role": role, "content": text.format(i)} for role, text in turns * 2]}
-        for i in range(2 * COUNT)
+        for i in range(64)
     ]
     gramtorch.encode(tokenizer, rows[:1])  # This imports TRL, once in a process.
     encoding, docs = timed(partial(gramtorch.encode, tokenizer, rows))
