@@ -2,8 +2,8 @@
 
 ./run study index [--exact 2000] [--sketched 5000]
 
-Each call is the first in a new process. An exact index is asked twice: at once, and after its
-files have reached the disk and been read.
+Each call is the first in a new process. An exact index is asked several times, since the
+first calls after a build may find only a part of its files in the page cache.
 """
 
 import argparse
@@ -92,7 +92,8 @@ def main() -> None:
             run("build", count)
             run("ask", count, 10, truth)
             os.sync()
-            run("ask", count, 10, truth)
+            for _ in range(3):
+                run("ask", count, 10, truth)
             run("diagonal", count)
         if not args.sketched:
             return
