@@ -395,4 +395,10 @@ def _regime(model: nn.Module) -> Callable[[Document], Hashable]:
         if setting.get("rope_type") == "longrope"
     ]
     longest = structure.longest_padded(model)
-    return lambda doc: (max(doc.length, longest), sum(doc.reach > own for own in switches))
+
+    def regime(doc: Document) -> Hashable:
+        if doc.length > longest:
+            return doc.length, doc.reach  # An encoder-decoder's length counts its target too.
+        return sum(doc.reach > switch for switch in switches)
+
+    return regime

@@ -177,6 +177,18 @@ def test_models_that_padding_changes_at_some_lengths_only(name):
     assert error(gramtorch.gram(model, docs), loop_gram(model, docs, own_loss)) < 1e-5
 
 
+def test_a_blockwise_encoders_inputs_are_not_padded_to_make_up_for_their_targets():
+    sizes = {"vocab_size": VOCABULARY, "d_model": 32, "block_size": 2, "num_random_blocks": 1}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 40}
+    config = transformers.BigBirdPegasusConfig(init_std=0.1, **sizes)
+    model = with_lora(transformers.BigBirdPegasusForConditionalGeneration(config)).eval()
+    rows = [doc["input_ids"] for doc in documents((39, 41, 46, 46, 46))]
+    cuts = 31, 32, 33, 37, 41
+    docs = [{"input_ids": r[:n], "labels": r[n:]} for r, n in zip(rows, cuts, strict=True)]
+    assert error(gramtorch.gram(model, docs), loop_gram(model, docs, own_loss)) < 1e-5
+
+
 def test_a_configuration_whose_sizes_differ_by_layer():
     sizes = SIZES | {"num_hidden_layers": 2, "num_key_value_heads": 1, "vocab_size": VOCABULARY}
     model = with_lora(transformers.MistralForCausalLM(transformers.MistralConfig(**sizes)))
