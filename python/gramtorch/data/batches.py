@@ -8,11 +8,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from gramtorch.data.documents import Document
 from gramtorch.data.fields import IGNORED, JOINED, Fields, pieces_of
+from gramtorch.models import structure
 
 
 class Batch:
@@ -91,6 +92,27 @@ class Batch:
 def padding_mask(lengths: Sequence[int]) -> Tensor:
     """Return where rows of these lengths have entries once they are padded: (rows, longest)."""
     return torch.arange(max(lengths), device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
+
+
+def regime_of(model: nn.Module) -> Callable[[Document], Hashable]:
+    """Return a function that tells apart the documents which must not share a batch.
+
+    LongRoPE picks its frequencies by the longest document of a batch, and some models can be padded
+    only up to a length. No probe would show either.
+    """
+    switches = [
+        setting["original_max_position_embeddings"]
+        for setting in structure.rope_settings(model)
+        if setting.get("rope_type") == "longrope"
+    ]
+    longest = structure.longest_padded(model)
+
+    def regime(doc: Document) -> Hashable:
+        if doc.length > longest:
+            return doc.length, doc.reach  # An encoder-decoder's length counts its target too.
+        return sum(doc.reach > switch for switch in switches)
+
+    return regime
 
 
 def group(

@@ -6,7 +6,7 @@ import math
 import operator
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -74,7 +74,7 @@ class Engine:
     ) -> None:
         self.loss, self.model, self.ranks = loss, loss.model, ranks
         self.docs, self.queries = docs, queries
-        self._regime, self._too_many_tokens = _regime(self.model), math.inf
+        self._regime, self._too_many_tokens = batches.regime_of(self.model), math.inf
         self._too_long = math.inf  # Documents this long have run out of memory on their own.
         self._alone = set[str]()  # Documents of these forms have failed in batches.
         everything, memory = docs + (queries or []), loss.settings.memory
@@ -381,24 +381,3 @@ def _footprint(route: Route, docs: Sequence[Document], measure: bool) -> Footpri
     pairs = len(probe) * max(doc.length for doc in probe) ** 2
     per_token = (saved - squares) // sum(doc.length for doc in probe)
     return footprint.measured(per_token, squares // pairs, fused=bool(route.fused))
-
-
-def _regime(model: nn.Module) -> Callable[[Document], Hashable]:
-    """Return a function that tells apart the documents which must not share a batch.
-
-    LongRoPE picks its frequencies by the longest document of a batch, and some models can be padded
-    only up to a length. No probe would show either.
-    """
-    switches = [
-        setting["original_max_position_embeddings"]
-        for setting in structure.rope_settings(model)
-        if setting.get("rope_type") == "longrope"
-    ]
-    longest = structure.longest_padded(model)
-
-    def regime(doc: Document) -> Hashable:
-        if doc.length > longest:
-            return doc.length, doc.reach  # An encoder-decoder's length counts its target too.
-        return sum(doc.reach > switch for switch in switches)
-
-    return regime
