@@ -6,7 +6,7 @@ from gramkernels.backends.trials import SlowPathWarning
 from gramkernels.ops.fit import Spectrum, fit_ridge
 from gramkernels.ops.gram import gram
 from gramkernels.ops.grouped import LinearSignals, LoraSignals, grouped_features
-from gramkernels.ops.linear import linear_features, linear_gram
+from gramkernels.ops.linear import linear_diagonal, linear_features, linear_gram
 from gramkernels.ops.lora import lora_features, lora_gram
 from gramkernels.ops.ridge import Lambdas, Subsets, ridge_path, ridge_solve, subset_lists
 from gramkernels.ops.roots import transform_gradients, transform_signals
@@ -32,6 +32,7 @@ __all__ = [
     "gram",
     "grouped_features",
     "layers",
+    "linear_diagonal",
     "linear_features",
     "linear_gram",
     "lora_features",

@@ -142,8 +142,8 @@ class LayerKernels(RowKernels, Protocol):
 
     def cross_entropy(
         self, logits: Tensor, targets: Tensor, scale: float, cap: float | None, *, backward: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Each row's loss and a factor.
+    ) -> tuple[Tensor, float]:
+        """Each row's margin loss, whose softplus is the cross-entropy, and a factor.
 
         With `backward`, the contiguous `logits` become their gradient divided by that factor.
         """

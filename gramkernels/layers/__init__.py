@@ -4,7 +4,13 @@ Each function runs a kernel where the tensor's back end has one, and plain torch
 """
 
 from gramkernels.layers.attention import Packing, causal_attention, has_attention_kernel
-from gramkernels.layers.cross_entropy import ROW_PARTS, LogitTransform, linear_cross_entropy
+from gramkernels.layers.cross_entropy import (
+    ROW_PARTS,
+    LogitTransform,
+    linear_cross_entropy,
+    linear_margin,
+    margin,
+)
 from gramkernels.layers.gates import ACTIVATIONS, gated
 from gramkernels.layers.matmul import (
     Affine,
@@ -33,6 +39,8 @@ __all__ = [
     "has_attention_kernel",
     "linear",
     "linear_cross_entropy",
+    "linear_margin",
+    "margin",
     "rms_norm",
     "rotate",
     "splits",

@@ -1,6 +1,8 @@
-"""The cross-entropy of a frozen linear head, with no logits kept for the backward pass.
+"""The losses of a frozen linear head, with no logits kept for the backward pass.
 
 logits = cap · tanh(scale · (hidden Wᵀ + bias) / cap), or the scaled product alone with no cap.
+The margin loss is −log(p / (1 − p)) for the target's probability p, and the cross-entropy is its
+softplus.
 """
 
 from functools import partial
@@ -46,10 +48,26 @@ def linear_cross_entropy(
         weight: (vocabulary, width).
         targets: (rows,) int64, within the vocabulary.
     """
-    return _CrossEntropy.apply(hidden, weight, bias, targets, transform)
+    return -functional.logsigmoid(-linear_margin(hidden, weight, bias, targets, transform))
 
 
-class _CrossEntropy(torch.autograd.Function):
+def linear_margin(
+    hidden: Tensor, weight: Weight, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+) -> Tensor:
+    """Each row's margin loss, for the arguments of `linear_cross_entropy`.
+
+    Its gradient is the cross-entropy's over 1 − p, so it does not vanish as p nears 1.
+    """
+    return _Margin.apply(hidden, weight, bias, targets, transform)
+
+
+def margin(logits: Tensor, targets: Tensor) -> Tensor:
+    """The margin loss of logits (rows, classes), in plain torch."""
+    others = logits.scatter(1, targets[:, None], -torch.inf).logsumexp(1)
+    return others - logits.gather(1, targets[:, None])[:, 0]
+
+
+class _Margin(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -88,12 +106,12 @@ def _by_rows(
     gradient, losses = hidden.new_empty(hidden.shape, dtype=torch.float32), []
     for rows, own, out in zip(*(t.split(step) for t in (hidden, targets, gradient)), strict=True):
         logits = linear(rows, weight, bias)
-        part, factors = kernels.cross_entropy(logits, own, *transform, backward=backward)
+        part, factor = kernels.cross_entropy(logits, own, *transform, backward=backward)
         losses.append(part)
         if backward:
-            torch.mul(linear(logits, weight.transposed()), factors[:, None], out=out)
+            out.copy_(linear(logits, weight.transposed()))
         del logits
-    return torch.cat(losses), gradient
+    return torch.cat(losses), gradient.mul_(factor) if backward else gradient
 
 
 def _by_columns(
@@ -115,11 +133,8 @@ def _by_columns(
     def times_slope(values: Tensor, logits: Tensor) -> Tensor:
         return values if transform.cap is None else values * (1 - (logits / transform.cap).square())
 
-    top, others, pull = (
-        target_logits,
-        torch.zeros_like(target_logits),
-        chosen.new_zeros(chosen.shape),
-    )
+    top, others = torch.full_like(target_logits, -1e30), torch.zeros_like(target_logits)
+    pull = chosen.new_zeros(chosen.shape)
     budget = _CPU_LOGITS if hidden.is_cpu else _GPU_LOGITS
     step = max(budget // len(hidden) // 256, 4) * 256
     kernels = cpu_layers_for(top) if transform.cap is None and transform.scale > 0 else None
@@ -148,9 +163,8 @@ def _by_columns(
                 linear(shares, part.T)
             )
 
-    total = others + (target_logits - top).exp()
-    gradient = (pull - times_slope(others, target_logits) * chosen) * (transform.scale / total)
-    return (total.log() + top - target_logits)[:, 0], gradient
+    gradient = pull.div_(others.clamp(min=1)).sub_(times_slope(chosen, target_logits))
+    return (others.log() + (top - target_logits))[:, 0], gradient.mul_(transform.scale)
 
 
 def _try(
@@ -162,7 +176,7 @@ def _try(
     )
     targets = torch.arange(3, device=device) * (width - 1) // 2
     exact = logits.to(torch.float32, copy=True).requires_grad_()
-    expected = functional.cross_entropy(transform(exact), targets, reduction="none")
+    expected = margin(transform(exact), targets)
     (gradient,) = torch.autograd.grad(expected.sum(), exact)
-    losses, factors = kernels.cross_entropy(logits, targets, *transform, backward=True)
-    return [(losses, expected), (logits, gradient / factors[:, None])]
+    losses, factor = kernels.cross_entropy(logits, targets, *transform, backward=True)
+    return [(losses, expected), (logits, gradient / factor)]

@@ -30,6 +30,14 @@ class PackedSignals(NamedTuple):
     def docs(self) -> int:
         return len(self.bounds) - 1
 
+    def part(self, start: int, stop: int) -> "PackedSignals":
+        """Return a view of the documents from `start` up to `stop`."""
+        first, last = self.bounds[start], self.bounds[stop]
+        cu_seqlens, bounds = self.cu_seqlens[start : stop + 1], self.bounds[start : stop + 1]
+        return PackedSignals(
+            self.x[first:last], self.dy[first:last], cu_seqlens - first, [b - first for b in bounds]
+        )
+
 
 class Signals(NamedTuple):
     """A batch as the caller gave it. `suffix` ends the names of its arguments."""

@@ -1,5 +1,6 @@
 """Per-document gradients of a linear layer, y = x Wᵀ: g = dyᵀ x."""
 
+import torch
 from torch import Tensor
 
 from gramkernels.backends.interface import Kernels, Sweep
@@ -76,6 +77,12 @@ def linear_features(
     return out
 
 
+def linear_diagonal(x: Tensor, dy: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
+    """Return the diagonal of `linear_gram` alone: each document's ‖dyᵀ x‖², as (N,)."""
+    require_signals(x, dy, cu_seqlens)
+    return _linear_diagonal(x, dy, cu_seqlens)
+
+
 def _folded(precond: Precond, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     """The signals with a `Root`'s matrices applied, which leaves its diagonal to the op."""
     if not (isinstance(precond, Root) and precond.has_matrices and x.ndim > 1 and dy.ndim > 1):
@@ -147,6 +154,32 @@ class _LinearGram(_Linear):
         return sums.result()
 
 
+class _LinearDiagonal(_Linear):
+    schema = "linear_diagonal(Tensor x, Tensor dy, Tensor? cu_seqlens=None) -> Tensor"
+
+    def shape(self) -> tuple[int]:
+        return (self.gram_shape()[0],)
+
+    def reference(self) -> Tensor:
+        batch = self.signals[0].pack()
+        each = (self.gradients(batch.part(i, i + 1))[0].square().sum() for i in range(batch.docs))
+        return torch.stack(list(each)) if batch.docs else batch.x.new_zeros(0, dtype=self.dtype)
+
+    def run(self, kernels: Kernels) -> Tensor:
+        batch = self.signals[0].pack()
+        longest = max(range(batch.docs), key=lambda i: batch.bounds[i + 1] - batch.bounds[i])
+        cheaper = pairs.is_cheaper([batch.part(longest, longest + 1)])
+        if cheaper and (squares := pairs.pair_diagonal(kernels, batch)) is not None:
+            return squares
+        parts, step = [], max(kernels.PANEL_BYTES // (4 * max(self.width, 1)), 1)
+        for start in range(0, batch.docs, step):
+            own = batch.part(start, min(start + step, batch.docs))
+            features = _linear_features(own.x, own.dy, own.cu_seqlens)
+            parts.append(features.square_().sum(1))
+        return torch.cat(parts)
+
+
+_linear_diagonal = register(_LinearDiagonal)
 _linear_features = register(_LinearFeatures)
 _linear_features_into = register_into(_LinearFeatures)
 _linear_gram = register(_LinearGram)

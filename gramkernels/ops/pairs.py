@@ -16,6 +16,8 @@ from gramkernels.backends.trials import samples
 from gramkernels.ops.batch import PackedSignals
 
 _MOST_CANCELLATION, _DIRECTIONS = 20, 8
+# Longer runs waste products between documents, and shorter ones waste launches.
+_RUNS_IN_A_SPAN = 6
 
 
 class _Span(NamedTuple):
@@ -52,6 +54,19 @@ def pair_gram(kernels: Kernels, batches: Sequence[PackedSignals]) -> Tensor | No
         if not (own <= _MOST_CANCELLATION * square).all():
             return None
     return _block(kernels, batches) if block is None else block
+
+
+def pair_diagonal(kernels: Kernels, batch: PackedSignals) -> Tensor | None:
+    """Return the diagonal of `pair_gram`, from runs of neighbouring documents."""
+    if (terms := _terms(batch)) is None:
+        return None
+    start, parts, size = 0, [], kernels.PAIR_TOKENS // _RUNS_IN_A_SPAN
+    while start < batch.docs:
+        stop = max(bisect_right(batch.bounds, batch.bounds[start] + size) - 1, start + 1)
+        parts.append(_block(kernels, [batch.part(start, stop)]).diagonal())
+        start = stop
+    squares = torch.cat(parts)
+    return squares if (terms <= _MOST_CANCELLATION * squares).all() else None
 
 
 def _terms(batch: PackedSignals) -> Any:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from gramtorch.analysis.explaining import explain
     from gramtorch.analysis.reports import Report, heat_map
     from gramtorch.analysis.selection import select
+    from gramtorch.analysis.tracing import Trace, trace
     from gramtorch.data.texts import encode
     from gramtorch.effective_ridge.controller import EffectiveRidge
     from gramtorch.hooks.callback import GramCallback
@@ -47,6 +48,7 @@ _HOMES = {
     "SelfInfluence": "job.diagonal",
     "SlowPathWarning": "passes.selfcheck",
     "TopK": "job.sinks",
+    "Trace": "analysis.tracing",
     "UnreliableWarning": "prediction.forecast",
     "build_index": "job.indexing",
     "capture": "hooks.capture",
@@ -66,6 +68,7 @@ _HOMES = {
     "self_influence": "job.diagonal",
     "token_scores": "job.tokens",
     "top_k": "job.api",
+    "trace": "analysis.tracing",
     "write_gram": "job.api",
 }
 _MODULES = "adapters", "anchoring", "predictors"

@@ -1,4 +1,4 @@
-"""The cross-entropy of rows of logits, which it overwrites with their gradients."""
+"""The margin loss of rows of logits, which it overwrites with their gradients."""
 
 import torch
 import triton
@@ -25,7 +25,7 @@ def _transformed(raw: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tuple[tl.t
 @triton.jit(do_not_specialize=["targets"])
 def cross_entropy_kernel(
     logits: tl.tensor, width: tl.tensor, targets: tl.tensor, scale: tl.tensor, cap: tl.tensor,
-    losses: tl.tensor, factors: tl.tensor, BACKWARD: tl.constexpr, COLS: tl.constexpr,
+    losses: tl.tensor, BACKWARD: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row. The target is left out of the sum, so no digits cancel when it is all but sure."""
     row = tl.program_id(0).to(tl.int64)
@@ -38,11 +38,7 @@ def cross_entropy_kernel(
         values = tl.where((cols < width) & (cols != target), values, -float("inf"))
         new = tl.maximum(top, tl.max(values))
         others, top = others * tl.exp(top - new) + tl.sum(tl.exp(values - new)), new
-    highest = tl.maximum(top, chosen)
-    rest = others * tl.exp(top - highest)
-    total = rest + tl.exp(chosen - highest)
-    tl.store(losses + row, tl.log(total) + (highest - chosen))
-    tl.store(factors + row, rest / total * (scale / _GAIN))
+    tl.store(losses + row, tl.log(others) + (top - chosen))
     if BACKWARD:
         tl.debug_barrier()  # Every thread has read the target's logit before one overwrites it.
         gain = _GAIN / tl.maximum(others, 1.0)
@@ -56,9 +52,9 @@ def cross_entropy_kernel(
 
 def cross_entropy(
     logits: Tensor, targets: Tensor, scale: float, cap: float | None, *, backward: bool
-) -> tuple[Tensor, Tensor]:
-    losses, factors = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
-    args = logits, logits.shape[1], targets, scale, cap, losses, factors
+) -> tuple[Tensor, float]:
+    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    args = logits, logits.shape[1], targets, scale, cap, losses
     plan = Launch("cross_entropy", logits, torch.float32)
     plan(cross_entropy_kernel, (len(logits),), *args, BACKWARD=backward)
-    return losses, factors
+    return losses, scale / _GAIN.value

@@ -4,10 +4,11 @@ import base64
 import html
 import io
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from gramkernels.checks import check_finite, check_float, require_tensors
 from gramtorch.analysis.text import spelt, visible
+from gramtorch.analysis.turns import Turn
 from gramtorch.files.drafts import drafted
 
 _LARGEST_SIDE = 8192  # Clustering holds the distances of all pairs.
@@ -45,14 +47,27 @@ class Report:
 class Entry(NamedTuple):
     name: str
     score: float
-    tokens: list[tuple[str, float]]
+    turns: list[Turn]
+
+
+class Query(NamedTuple):
+    name: str
+    turns: list[Turn]  # A scored token has the value 1.
+    remark: str
+    doubtful: bool
 
 
 class Section(NamedTuple):
-    name: str
-    text: str
-    helpful: list[Entry]
-    harmful: list[Entry]
+    queries: list[Query]
+    helping: list[Entry]
+    hurting: list[Entry]
+    warning: str
+
+    @property
+    def scale(self) -> float:
+        """The largest part of a score that any of its tokens has."""
+        turns = [turn for entry in self.helping + self.hurting for turn in entry.turns]
+        return max((abs(value) for turn in turns for _, value in turn.tokens), default=0) or 1
 
 
 class HeatMap(NamedTuple):
@@ -124,11 +139,20 @@ def clustered(gram: Tensor, names: Sequence[str] | None, queries: Sequence[str] 
     )
 
 
-def page(sections: Sequence[Section], heat: HeatMap) -> Report:
+def summary(turns: Sequence[Turn]) -> str:
+    """Return a document's text on one line, without its system prompt."""
+    return " ".join(turn.text for turn in turns if turn.role != "system")
+
+
+def page(sections: Sequence[Section], heat: HeatMap, *, traced: bool = False) -> Report:
+    """A system prompt that stands in several places is shown once, at the top."""
+    texts: list[Any] = [own for s in sections for own in (*s.queries, *s.helping, *s.hurting)]
+    prompts = Counter(turn.text for own in texts for turn in own.turns if turn.role == "system")
+    shared = [text for text, count in prompts.most_common() if count > 1]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"line": visible, "text": _with_lines}
-    template = Path(__file__).with_name("report.html").read_text("utf-8")
-    return Report(environment.from_string(template).render(sections=sections, heat=heat))
+    template = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
+    return Report(template.render(sections=sections, heat=heat, shared=shared, traced=traced))
 
 
 def _with_lines(text: str) -> str:

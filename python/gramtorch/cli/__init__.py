@@ -12,7 +12,7 @@ from gramtorch.cli import options as o
 from gramtorch.cli import outputs
 
 app = typer.Typer(
-    help="Which documents help or hurt which: exact Grams of per-document gradients.",
+    help="Which documents taught a model its output? Exact Grams of per-document gradients.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -66,7 +66,7 @@ def gram(
             f"{'--top' if top else '--query-loss-on'}: expected --queries too, got none"
         )
     options = scoring.options(source, checkpoints=checkpoints, store=store)
-    others = options.keys() & {"cosine", "storage", "project", "store"} | (
+    others = options.keys() & {"score", "cosine", "storage", "project", "store"} | (
         {"queries"} if queries else set()
     )
     if diagonal and others:
@@ -94,10 +94,12 @@ def index(
     """Keep the documents' gradients, so that later queries need no pass over them."""
     from gramtorch.cli import records
 
-    files = records.read_all(source.docs)
+    files, old = records.read_all(source.docs), records.index_in(out)
     from gramtorch.cli import asking, compute
 
-    with compute.open_task(source, files, scoring.options(source)) as task:
+    with compute.open_task(
+        source, files, scoring.options(source, tracing=not old), old=old
+    ) as task:
         asking.index(task, out)
 
 
@@ -105,43 +107,55 @@ def index(
 @o.command
 def query(
     *,
-    queries: o.Queries,
-    query_loss_on: o.QueryLossOn = None,
+    asked: o.Asking,
     top: Annotated[
-        int | None,
-        Option(min=1, help="How many helpful and harmful documents to list.", show_default="5"),
+        str | None,
+        Option(help="How many documents to list for a query: 10, or 2%.", show_default="5"),
     ] = None,
-    out: Annotated[Path | None, Option(help="Save them, with their text (JSON or CSV).")] = None,
+    pool: Annotated[
+        bool, Option("--pool", help="Make one list, for queries that show one behaviour.")
+    ] = False,
+    out: Annotated[Path | None, Option(help="Save the lists, with text (JSON or CSV).")] = None,
     report: Annotated[
         Path | None, Option(help="Save an HTML page with their tokens coloured.")
+    ] = None,
+    without: Annotated[
+        Path | None, Option(help="Save DOCS less the listed sources, to train on again.")
     ] = None,
     checkpoints: o.Checkpoints = None,
     scoring: o.Scoring,
     source: o.Source,
     overwrite: o.Overwrite = False,
 ) -> None:
-    """List the documents that help and hurt each query most. DOCS may be an index."""
+    """List the documents that taught the model each output. DOCS may be an index."""
+    outputs.check_distinct([source.docs, asked.queries], out=out, report=report, without=without)
     outputs.check(out, overwrite, table=True)
     outputs.check_ending(report, overwrite, outputs.PAGES)
+    outputs.check_ending(without, overwrite, outputs.DATA)
     from gramtorch.cli import records
 
-    files = records.read_all(source.docs, queries)
+    files = records.read_all(source.docs, asked.queries)
+    docs = files["docs"]
+    count = min(5, len(docs)) if top is None else outputs.count_of(top, len(docs))
+    if without is not None:
+        outputs.check_rows(without, (record.row for record in docs))
     from gramtorch.cli import asking, compute
 
-    options, count = scoring.options(source, checkpoints=checkpoints), len(files["docs"])
-    outputs.check_top(top, count)
-    with compute.open_task(source, files, options, query_loss_on) as task:
-        asking.query(task, top or min(5, count), out, report, overwrite)
+    tracing = not isinstance(docs, records.Indexed)
+    options = scoring.options(source, tracing=tracing, checkpoints=checkpoints)
+    with compute.open_task(
+        source, files, options, asked.query_loss_on, asked.max_new_tokens
+    ) as task:
+        asking.query(task, count, pool, asking.Files(out, report, without, overwrite))
 
 
 @app.command()
 @o.command
 def select(
     *,
-    queries: o.Queries,
-    query_loss_on: o.QueryLossOn = None,
-    top: Annotated[int, Option(min=1, help="How many documents to choose.")],
-    out: Annotated[Path, Option(help="The data file to write: .jsonl, .json or .parquet.")],
+    asked: o.Asking,
+    top: Annotated[str, Option(help="How many documents to choose: 1000, or 5%.")],
+    out: Annotated[Path, Option(help="The data file to write, such as JSON Lines or Parquet.")],
     lambda0: Annotated[
         float | None, Option(help="Discount redundant documents with this ridge, such as 1.")
     ] = None,
@@ -152,17 +166,20 @@ def select(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Write the documents that most help the queries to a file that is ready to train on."""
+    outputs.check_distinct([source.docs, asked.queries], out=out)
     outputs.check_ending(out, overwrite, outputs.DATA)
     from gramtorch.cli import records
 
-    files = records.read_all(source.docs, queries)
-    outputs.check_top(top, len(files["docs"]))
+    files = records.read_all(source.docs, asked.queries)
+    count = outputs.count_of(top, len(files["docs"]))
     outputs.check_rows(out, (record.row for record in files["docs"]))
     from gramtorch.cli import asking, compute
 
     options = scoring.options(source, checkpoints=checkpoints, store=store)
-    with compute.open_task(source, files, options, query_loss_on) as task:
-        asking.select(task, top, lambda0, out, overwrite)
+    with compute.open_task(
+        source, files, options, asked.query_loss_on, asked.max_new_tokens
+    ) as task:
+        asking.select(task, count, lambda0, out, overwrite)
 
 
 @app.command()

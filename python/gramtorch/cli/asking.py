@@ -1,37 +1,45 @@
 """The commands `index`, `query` and `select`."""
 
-import json
+import math
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.table import Column
 from rich.text import Text
 
 import gramtorch
-from gramtorch.analysis import explaining
+from gramtorch.analysis import explaining, tracing
+from gramtorch.analysis.explaining import Findings
 from gramtorch.analysis.text import visible
-from gramtorch.cli import outputs, scores, terminal
+from gramtorch.cli import outputs, scores, stored_rows, terminal
 from gramtorch.cli.compute import Task
-from gramtorch.cli.records import Record
+from gramtorch.data import rows as layouts
 from gramtorch.data.documents import Picked
-from gramtorch.data.rows import contents
+from gramtorch.data.fields import IGNORED
 from gramtorch.job import results
 from gramtorch.job.options import JobOptions, JobSettings
 from gramtorch.models import loading
 
-_SHOWN = 20  # queries in the terminal
+_SHOWN, _SHOWN_DOCS = 20, 50  # lists in the terminal, and documents in each
+
+
+class Files(NamedTuple):
+    """What `query` is to write."""
+
+    out: Path | None = None
+    report: Path | None = None
+    without: Path | None = None
+    overwrite: bool = False
 
 
 def index(task: Task, folder: Path) -> None:
     model, docs, *_ = task.inputs
 
     def with_row(i: int) -> dict[str, Any]:
-        doc = docs[i]
-        with suppress(TypeError):  # A row that holds an image's bytes is kept as its numbers.
-            doc = doc | {"row": json.dumps(task.records["docs"][i].row)}
-        return doc
+        return docs[i] | {"row": stored_rows.dumps(task.records["docs"][i].row)}
 
     with task.watched() as options:
         built = gramtorch.build_index(folder, model, Picked(with_row, range(len(docs))), **options)
@@ -39,29 +47,33 @@ def index(task: Task, folder: Path) -> None:
         terminal.say(f"The index in {folder} has {len(built)} documents.")
 
 
-def query(task: Task, top: int, out: Path | None, report: Path | None, overwrite: bool) -> None:
+def query(task: Task, top: int, pooled: bool, files: Files) -> None:
     model, docs, queries, facts, processor = task.inputs
     with task.watched() as options:
         settings = JobSettings.of("query", JobOptions, options)
-        settings = results.with_fixed_precond(model, docs, settings) if report else settings
-        ends = results.extremes(model, docs, queries or [], top, [1, -1], settings)
+        docs = results.reusable(docs, settings)
+        found = explaining.find(model, docs, queries, top, pooled, settings)
     with suppress(OSError, ValueError):  # With no tokenizer, tokens show as their numbers.
         processor = processor or loading.load_processor(facts, images=False)
-    tokenizer = getattr(processor, "tokenizer", processor)
+    lists = _Lists(task, found, getattr(processor, "tokenizer", processor))
     if task.first:
-        rows = _rows(task, ends, tokenizer)
-        _show(task, rows)
-        if out is not None:
-            columns = ["query", "effect", "rank", "doc", "id", "score", "text"]
-            names = task.ids("queries")
-            outputs.write_table(out, columns, ((names[q], *rest) for q, *rest in rows), overwrite)
-            terminal.say(f"Saved the lists to {out}")
-    if report is not None:
+        lists.show()
+        if files.out is not None:
+            outputs.write_table(files.out, lists.columns, lists.rows(), files.overwrite)
+            terminal.say(f"Saved the lists to {files.out}")
+        if files.without is not None:
+            gone = {i for own in found.helping for i, _ in own}
+            kept = [own.row for i, own in enumerate(task.records["docs"]) if i not in gone]
+            outputs.write_rows(files.without, kept, files.overwrite)
+            terminal.say(
+                f"Saved {len(kept)} rows to {files.without}, without {len(gone)} listed ones."
+            )
+    if files.report is not None:
         with Console(stderr=True, quiet=not task.first).status("Scoring their tokens"):
-            page = explaining.report_of(model, docs, queries, tokenizer, ends, settings)
+            page = explaining.report_of(model, docs, queries, lists.tokenizer, found)
         if task.first:
-            page.save(report, overwrite=overwrite)
-            terminal.say(f"Saved the report to {report}")
+            page.save(files.report, overwrite=files.overwrite)
+            terminal.say(f"Saved the report to {files.report}")
 
 
 def select(task: Task, top: int, lambda0: float | None, out: Path, overwrite: bool) -> None:
@@ -73,32 +85,70 @@ def select(task: Task, top: int, lambda0: float | None, out: Path, overwrite: bo
         terminal.say(f"Saved {top} of {len(docs)} documents to {out}, the first choice first.")
 
 
-def _rows(task: Task, ends: list[gramtorch.TopK], tokenizer: Any) -> list[tuple[Any, ...]]:
-    ids, records = task.ids("docs"), task.records["docs"]
+class _Lists(NamedTuple):
+    """The result of `query`, for the terminal and for a table."""
 
-    def text(record: Record) -> str:
-        bare = tokenizer is not None and list(contents(record.fields)) == ["input_ids"]
-        return tokenizer.decode(record.fields["input_ids"]) if bare else record.text
+    task: Task
+    found: Findings
+    tokenizer: Any
 
-    return [
-        (q, effect, rank, i, ids[i], score, text(records[i]))
-        for q, sides in enumerate(explaining.listed(ends))
-        for effect, side in zip(("helps", "hurts"), sides, strict=True)
-        for rank, (i, score) in enumerate(side, 1)
-    ]
+    @property
+    def columns(self) -> list[str]:
+        more = ["probability", "learned", "stands_out"] if self.found.trace else []
+        return ["query", "effect", "rank", "doc", "id", "score", "text", *more]
 
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        """A pooled list has its queries' mean probability, and is learned if they all are."""
+        names, ids, trace = self.task.ids("queries"), self.task.ids("docs"), self.found.trace
+        for number, group in enumerate(map(list, self.found.groups)):
+            name, more = names[group[0]] if len(group) == 1 else "pooled", list[Any]()
+            if trace:
+                probability = float(trace.probability[group].mean())
+                more = [None if math.isnan(probability) else probability]
+                more += bool(trace.learned[group].all()), bool(trace.stands_out[number])
+            for effect, rank, i, score in self._entries(number):
+                yield name, effect, rank, i, ids[i], score, self._text(i), *more
 
-def _show(task: Task, rows: list[tuple[Any, ...]]) -> None:
-    console, queries = Console(), task.records["queries"]
-    for q, record in enumerate(queries[:_SHOWN]):
-        console.print(
-            Text(f"\nQuery {q}  {visible(scores.describe(record))}", "bold"), soft_wrap=True
-        )
-        text = Column("", no_wrap=True, max_width=max(console.width - 34, 20))
-        listing = scores.table("", "", "doc", "score", text)
-        for _, effect, _, i, name, score, own in (row for row in rows if row[0] == q):
-            words = Text(visible(own[:200] if name == str(i) else f"{name}: {own[:200]}"))
-            listing.add_row(effect, str(i), f"{score:+.4g}", words)
-        console.print(listing)
-    if len(queries) > _SHOWN:
-        terminal.say(f"--out saves the lists of all {len(queries)} queries.")
+    def show(self) -> None:
+        console, ids, trace = Console(), self.task.ids("docs"), self.found.trace
+        for number, group in enumerate(self.found.groups[:_SHOWN]):
+            console.print()
+            for q in group[:_SHOWN]:
+                console.print(Text(f"Query {q}  {visible(self._asked(q))}", "bold"), soft_wrap=True)
+                if trace:
+                    terminal.say(tracing.remarks(trace, q))
+            if trace and not trace.stands_out[number]:
+                terminal.say(tracing.NOTHING_STANDS_OUT)
+            text = Column("", no_wrap=True, max_width=max(console.width - 34, 20))
+            listing = scores.table("", "", "doc", "score", text)
+            for effect, rank, i, score in self._entries(number):
+                if rank <= _SHOWN_DOCS:
+                    words = self._text(i)[:200]
+                    words = visible(words if ids[i] == str(i) else f"{ids[i]}: {words}")
+                    listing.add_row(
+                        str(rank) if trace else effect, str(i), f"{score:+.4g}", Text(words)
+                    )
+            console.print(listing)
+        longest = max(map(len, self.found.helping + self.found.hurting))
+        if len(self.task.records["queries"]) > _SHOWN or longest > _SHOWN_DOCS:
+            terminal.say("--out saves the whole lists of all the queries.")
+
+    def _entries(self, number: int) -> Iterator[tuple[str, int, int, float]]:
+        for effect, side in ("helps", self.found.helping), ("hurts", self.found.hurting):
+            yield from ((effect, rank, *own) for rank, own in enumerate(side[number], 1))
+
+    def _text(self, i: int) -> str:
+        record = self.task.records["docs"][i]
+        bare = self.tokenizer is not None and list(layouts.contents(record.fields)) == ["input_ids"]
+        return self.tokenizer.decode(record.fields["input_ids"]) if bare else record.text
+
+    def _asked(self, q: int) -> str:
+        """Return a query's text, and the output that the model has given to a prompt alone."""
+        record, model = self.task.records["queries"][q], self.task.inputs.model
+        labels = (self.task.inputs.queries or [])[q].get("labels")
+        if isinstance(labels, int) and "labels" not in record.fields:
+            return f"{scores.describe(record)} → {model.config.id2label[labels]}"
+        if not (layouts.is_prompt(record.fields) and isinstance(labels, list)):
+            return scores.describe(record)
+        reply = self.tokenizer.decode([token for token in labels if token != IGNORED])
+        return f"{scores.describe(record)} → {reply}"

@@ -12,16 +12,28 @@ import torch.distributed as dist
 
 import gramkernels
 from gramtorch.cli import outputs, terminal
-from gramtorch.cli.inputs import Inputs, open_inputs
+from gramtorch.cli.inputs import Inputs, Reading, open_inputs
 from gramtorch.cli.options import Source
 from gramtorch.cli.records import Record, fingerprint, ids_of
+from gramtorch.data.texts import REPLY_TOKENS
 from gramtorch.job import api
 from gramtorch.job.diagonal import self_influence
 from gramtorch.job.index import Index
 from gramtorch.job.options import JobSettings
+from gramtorch.models import structure
 
 # The options that a result depends on, which a Gram file records.
-RECORDED = "precond", "reduction", "beta", "cosine", "precision", "storage", "project", "seed"
+RECORDED = (
+    "score",
+    "precond",
+    "reduction",
+    "beta",
+    "cosine",
+    "precision",
+    "storage",
+    "project",
+    "seed",
+)
 
 
 class Task(NamedTuple):
@@ -50,12 +62,18 @@ def open_task(
     records: dict[str, list[Record]],
     options: Any,
     query_loss_on: str | None = None,
+    reply_tokens: int = REPLY_TOKENS,
     *,
     show: int | None = None,
+    old: Index | None = None,
 ) -> Iterator[Task]:
+    """`old` is an index that the documents will be added to."""
+    index = None if options.get("checkpoints") else getattr(records["docs"], "source", old)
+    score = options.get("score") or (index.options["score"] if index else "step")
+    reading = Reading(query_loss_on, reply_tokens, traces=score == "trace")
     with (
         _ranks(options.get("timeout", 600)) as (rank, size),
-        open_inputs(source, records, query_loss_on, show=show, quiet=rank > 0) as inputs,
+        open_inputs(source, records, reading, show=show, quiet=rank > 0) as inputs,
     ):
         inputs.facts["seed"] = source.seed
         yield Task(inputs, records, options, rank == 0, size)
@@ -107,10 +125,10 @@ def _facts(task: Task) -> dict[str, Any]:
         facts |= {"checkpoints": list(map(str, folders)), "precond": task.options.get("precond")}
     elif isinstance(docs, Index):
         facts |= docs.options | {"precond": docs.precond.kind, "loss_on": None, "eos": None}
+    if facts["score"] == "trace":
+        facts |= {"precond": task.options.get("precond", "trace"), "cosine": True}
     facts["gramkernels"] = version("gramkernels")
-    facts["backend"] = gramkernels.backend_for(
-        next(p for p in model.parameters() if p.requires_grad)
-    )
+    facts["backend"] = gramkernels.backend_for(structure.first_parameter(model))
     for name, own in task.records.items():
         facts[name] = {"sha256": fingerprint(own), "ids": [record.id for record in own]}
     return facts

@@ -16,7 +16,7 @@ from gramtorch.cli.records import Record
 from gramtorch.data import documents, rows
 from gramtorch.data.documents import DocumentError
 from gramtorch.data.fields import IGNORED, Rules
-from gramtorch.data.texts import Encoder
+from gramtorch.data.texts import REPLY_TOKENS, Encoder
 from gramtorch.data.tokenising import Limit
 from gramtorch.files.folder import MismatchError
 from gramtorch.models import loading, structure
@@ -51,10 +51,18 @@ class Encoded(Sequence[dict[str, Any]]):
         return self._encoder(record.fields) | ({"id": record.id} if record.id else {})
 
 
+class Reading(NamedTuple):
+    """What a command's inputs depend on, besides its `Source`."""
+
+    query_loss_on: str | None = None
+    reply_tokens: int = REPLY_TOKENS
+    traces: bool = False  # whether the score is "trace", which needs no adapter
+
+
 class Inputs(NamedTuple):
     model: Any
     docs: Any  # `Encoded`, or an `Index`
-    queries: Encoded | None
+    queries: Sequence[dict[str, Any]] | None
     facts: dict[str, Any]  # what a Gram file records about them
     processor: Any  # None if no row has text
 
@@ -63,7 +71,7 @@ class Inputs(NamedTuple):
 def open_inputs(
     source: Source,
     sources: Mapping[str, Sequence[Record]],
-    query_loss_on: str | None = None,
+    reading: Reading | None = None,
     *,
     show: int | None = None,
     quiet: bool = False,
@@ -79,7 +87,8 @@ def open_inputs(
             f"--show: expected a document from 0 to {len(sources['docs']) - 1}, got {show}"
         )
     choice = Choice(source.model, **{name: getattr(source, name) for name in Choice._fields[1:]})
-    model, facts = loading.load(choice)
+    query_loss_on, reply_tokens, traces = reading or Reading()
+    model, facts = loading.load(choice, fresh=not traces)
     index, eos = getattr(sources["docs"], "source", None), not source.no_eos
     facts |= {"loss_on": source.loss_on, "eos": eos, "truncate": source.truncate}
     facts["query_loss_on"] = query_loss_on
@@ -89,8 +98,20 @@ def open_inputs(
     processor = loading.load_processor(facts, images=images) if texts else None
     limit = Limit(structure.limits(model).context, source.truncate)
     docs = index or Encoded(Encoder(processor, source.loss_on, eos, model, limit), sources["docs"])
-    for_queries = Encoder(processor, query_loss_on or source.loss_on, False, model, limit)
-    queries = Encoded(for_queries, sources["queries"]) if "queries" in sources else None
+    usual = "assistant" if traces and source.loss_on == "all" else source.loss_on
+    for_queries = Encoder(
+        processor,
+        query_loss_on or usual,
+        False,
+        model,
+        limit,
+        queries=True,
+        reply_tokens=reply_tokens,
+    )
+    queries = None
+    if "queries" in sources:
+        chats = any(rows.is_chat(record.fields) for record in sources["docs"])
+        queries = [_query(for_queries, record, chats) for record in sources["queries"]]
     if not quiet:
         if "fresh_adapter" in facts:
             terminal.say(
@@ -117,6 +138,18 @@ def open_inputs(
             f"{error} If version 0.2.0 made it, its texts had no end token: "
             "pass --no-eos to go on with it."
         ) from None
+
+
+def _query(encoder: Encoder, record: Record, chats: bool) -> dict[str, Any]:
+    """Encode a query. If the documents are `chats`, a prompt alone is what the user says."""
+    row = record.fields
+    if chats and rows.is_prompt(row) and isinstance(row.get("prompt"), str):
+        rest = {key: value for key, value in row.items() if key != "completion"}
+        row = rest | {"prompt": [{"role": "user", "content": row["prompt"]}]}
+    try:
+        return encoder(row) | ({"id": record.id} if record.id else {})
+    except ValueError as error:
+        raise ValueError(f"{record.place}: {error}") from None
 
 
 def _describe(model: Any, records: Sequence[Record], source: Source) -> str:

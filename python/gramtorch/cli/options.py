@@ -16,6 +16,14 @@ DOCS_HELP = (
     "JSON Lines, JSON, CSV, Parquet, text, an index, or a data set: a folder or NAME:CONFIG@SPLIT."
 )
 
+QueryLossOn = Annotated[
+    Literal["assistant", "last", "all"] | None,
+    Option(
+        help="Which tokens of the queries to score.",
+        show_default="as --loss-on, but never all when tracing",
+    ),
+]
+
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
     """Spread each parameter that is a dataclass into its fields, and report bad input plainly."""
@@ -111,6 +119,14 @@ class Source:
 class Scoring:
     """What becomes of the gradients."""
 
+    score: Annotated[
+        Literal["trace", "step"] | None,
+        Option(
+            help="trace finds the documents that taught an output. step gives the effect of a "
+            "training step.",
+            show_default="trace for query and index with no --precond or --checkpoints",
+        ),
+    ] = None
     precond: Annotated[
         str | None,
         Option(
@@ -130,9 +146,14 @@ class Scoring:
         600
     )
 
-    def options(self, source: Source, **more: Any) -> Any:
-        """Return the options of a job, with those of `more` that are set."""
-        own = _changed(self, "precond", "cosine", "storage", "project", "timeout")
+    def options(self, source: Source, *, tracing: bool = False, **more: Any) -> Any:
+        """Return the options of a job, with those of `more` that are set.
+
+        With `tracing`, the score is "trace" unless an option needs the other.
+        """
+        own = _changed(self, "score", "precond", "cosine", "storage", "project", "timeout")
+        if tracing and not (self.score or self.precond or more.get("checkpoints")):
+            own["score"] = "trace"
         own |= {"seed": source.seed} if self.project else {}
         return source.options() | own | {name: value for name, value in more.items() if value}
 
@@ -172,12 +193,21 @@ class Training:
         return _changed(self, "optimizer", "lr", "steps")
 
 
+@dataclass(frozen=True)
+class Asking:
+    """The queries, and how they are read."""
+
+    queries: Annotated[
+        Path,
+        Option(help="The outputs to explain, in a file like DOCS. A prompt alone gets a reply."),
+    ]
+    query_loss_on: QueryLossOn = None
+    max_new_tokens: Annotated[
+        int, Option(min=1, max=1 << 20, help="The longest reply that a prompt alone gets.")
+    ] = 64
+
+
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output file.")]
-Queries = Annotated[Path, Option(help="The documents to explain, in a file like DOCS.")]
-QueryLossOn = Annotated[
-    Literal["assistant", "last", "all"] | None,
-    Option(help="Which tokens of the queries to score.", show_default="as --loss-on"),
-]
 Checkpoints = Annotated[
     list[Path] | None,
     Option(help="Sum over a run's checkpoints: its folder, or one of them. It may be repeated."),

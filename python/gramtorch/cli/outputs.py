@@ -4,14 +4,18 @@ import csv
 import io
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from gramtorch.cli import stored_rows
+
 TABLES = (".json", ".csv")
-PAGES, DATA = (".html", ".htm"), (".jsonl", ".json", ".parquet")
+PAGES, DATA = (".html", ".htm"), (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
 PLOTS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".eps", ".ps", ".tif", ".tiff", ".webp")
 
 
@@ -30,15 +34,29 @@ def check(path: Path | None, overwrite: bool, *, table: bool = False) -> None:
         raise ValueError(f"{path}: expected a name that ends in .json or .csv")
 
 
+def check_distinct(inputs: Iterable[Path], **written: Path | None) -> None:
+    """Refuse to write over an input, or to write one file twice."""
+    taken = {path.resolve(): "an input" for path in inputs}
+    for name, path in written.items():
+        if path is not None and taken.setdefault(path.resolve(), f"--{name}") != f"--{name}":
+            raise ValueError(f"--{name}: expected a file of its own, got {taken[path.resolve()]}")
+
+
 def check_ending(path: Path | None, overwrite: bool, endings: Sequence[str]) -> None:
     if path is not None and path.suffix.lower() not in endings:
         raise ValueError(f"{path}: expected a name that ends in one of {', '.join(endings)}")
     check(path, overwrite)
 
 
-def check_top(top: int | None, documents: int) -> None:
-    if top is not None and top > documents:
-        raise ValueError(f"--top: expected at most {documents}, the number of documents, got {top}")
+def count_of(top: str, documents: int) -> int:
+    """Return how many documents --top stands for. A percentage is rounded up."""
+    if not (found := re.fullmatch(r"\s*(?:(\d{1,12})|(\d{0,3}\.?\d{1,12})\s*%)\s*", top)):
+        raise ValueError(f"--top: expected a number such as 10, or a share such as 2%, got {top!r}")
+    count = int(found[1]) if found[1] else math.ceil(Fraction(found[2]) * documents / 100)
+    if not 1 <= count <= documents:
+        wanted = f"at most {documents}, the number of documents" if count else "at least 1"
+        raise ValueError(f"--top: expected {wanted}, got {top}")
+    return count
 
 
 def check_rows(path: Path, rows: Iterable[Any]) -> None:
@@ -57,13 +75,23 @@ def write_rows(path: Path, rows: Sequence[Any], overwrite: bool) -> None:
 
 
 def _encoded(path: Path, rows: Sequence[Any]) -> bytes:
+    ending, keys = path.suffix.lower(), dict.fromkeys(key for row in rows for key in row)
     try:
-        if path.suffix.lower() != ".parquet":
-            lines = [rows] if path.suffix.lower() == ".json" else rows
-            return "".join(json.dumps(line) + "\n" for line in lines).encode()
+        if ending in (".json", ".jsonl", ".ndjson"):
+            lines = [rows] if ending == ".json" else rows
+            return "".join(json.dumps(o, default=stored_rows.plain) + "\n" for o in lines).encode()
+        if ending == ".txt":
+            if any([*row] != ["text"] or "\n" in row["text"] for row in rows):
+                raise ValueError("it holds only texts of one line, with no other column")
+            return "".join(row["text"] + "\n" for row in rows).encode()
+        if (
+            ending != ".parquet"
+        ):  # A trainer reads these cells, so none is changed for a spreadsheet.
+            writer = csv.writer(text := io.StringIO(), "excel" if ending == ".csv" else "excel-tab")
+            writer.writerows([keys, *([_cell(row.get(key)) for key in keys] for row in rows)])
+            return text.getvalue().encode()
         import pyarrow.parquet
 
-        keys = dict.fromkeys(key for row in rows for key in row)
         table = pyarrow.table({key: [row.get(key) for row in rows] for key in keys})
         pyarrow.parquet.write_table(table, file := io.BytesIO())
         return file.getvalue()
@@ -71,6 +99,11 @@ def _encoded(path: Path, rows: Sequence[Any]) -> bytes:
         raise ValueError(
             f"{path}: these rows do not fit that kind of file: {error!s:.200}"
         ) from None
+
+
+def _cell(value: Any) -> Any:
+    nested = isinstance(value, dict | list | bytes)
+    return json.dumps(value, ensure_ascii=False, default=stored_rows.plain) if nested else value
 
 
 def is_table(path: Path) -> bool:

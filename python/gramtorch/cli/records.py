@@ -1,6 +1,7 @@
 """Reads a file of documents into records, each with its place in the file."""
 
 import csv
+import dataclasses
 import hashlib
 import io
 import itertools
@@ -14,9 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gramtorch.cli import stored_rows
 from gramtorch.data import rows as layouts
 
 _KEYS = {"id", *layouts.KEYS}
+_MANIFEST = "manifest.safetensors"
 _TITLE_LINES = 10  # how many may stand above a table's header
 _LONGEST, _DEEPEST = 100_000_000, 100  # a document's characters, and its levels of nesting
 
@@ -42,11 +45,14 @@ class Indexed(list[Record]):
 
 
 def read_all(docs: Path, queries: Path | None = None) -> dict[str, list[Record]]:
-    return {"docs": read(docs)} | ({} if queries is None else {"queries": read(queries)})
+    found = read(docs)
+    if alone := next((own for own in found if layouts.form_of(own.fields) == "prompt"), None):
+        raise ValueError(f"{alone.place}: {layouts.PROMPT_ALONE}")
+    return {"docs": found} | ({} if queries is None else {"queries": read(queries)})
 
 
 def read(path: Path) -> list[Record]:
-    if (path / "manifest.safetensors").is_file():
+    if (path / _MANIFEST).is_file():
         return _from_index(path)
     reader = _READERS.get(path.suffix.lower())
     if path.is_dir() or (reader is None and not path.exists()):
@@ -57,6 +63,13 @@ def read(path: Path) -> list[Record]:
     if not records:
         raise ValueError(f"{path}: expected at least one document, got none")
     return records
+
+
+def index_in(folder: Path) -> Any:
+    """Return the whole `Index` that a folder holds, or None."""
+    from gramtorch.job.index import CONTENTS, Index
+
+    return Index(folder) if (folder / f"{CONTENTS}.safetensors").is_file() else None
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -84,7 +97,7 @@ def _from_index(path: Path) -> Indexed:
     for number, doc in enumerate(records.source):
         if isinstance(doc.get("row"), str):
             records.append(
-                _record(f"{path}, document {number}", json.loads(doc["row"]), path / "_")
+                _record(f"{path}, document {number}", stored_rows.loads(doc["row"]), path / "_")
             )
         else:
             row = {key: v if isinstance(v, str) else v.tolist() for key, v in doc.items()}
@@ -118,8 +131,10 @@ def _record(place: str, row: Any, file: Path) -> Record:
     _check_size(place, fields)
     if isinstance(images := fields.get("images"), list):  # Their paths start at the file's folder.
         fields["images"] = [file.parent / own if isinstance(own, str) else own for own in images]
-    if not isinstance(row, dict) or file.suffix.lower() in (".csv", ".tsv"):  # Cells are unpacked.
-        row = ({} if name is None else {"id": name}) | fields
+    if not isinstance(row, dict):
+        row = dict(fields)
+    elif file.suffix.lower() in (".csv", ".tsv"):
+        row = layouts.from_cells(row, fields)
     if isinstance(images, list) and all(isinstance(own, str) for own in images):
         row = {
             key: value
@@ -273,9 +288,9 @@ def _data_set(path: Path) -> Rows:
         if split not in found:
             raise ValueError(f"{path}: expected @SPLIT after it, with one of {list(found)}")
         found = found[split]
-    if not {"input_ids", "chosen_ids"} & {*found.column_names}:  # Those keep all their fields.
-        known = [name for name in found.column_names if name.strip().lower() in _KEYS]
-        found = found.select_columns(known or found.column_names)
+    for name, feature in found.features.items():  # Media that no loss reads stay as their bytes.
+        if getattr(feature, "decode", False) and name.strip().lower() not in _KEYS:
+            found = found.cast_column(name, dataclasses.replace(feature, decode=False))
     return ((f"row {number}", row) for number, row in enumerate(found, 1))
 
 

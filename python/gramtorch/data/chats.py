@@ -9,6 +9,9 @@ from gramtorch.data.rows import Row, text_of
 
 Span = tuple[int, int]
 
+#: A content that no template changes, and that no text holds.
+MARK = "qZmarkZq"
+
 
 class TemplateError(ValueError):
     pass
@@ -47,6 +50,13 @@ class Chat:
             return self._tokenizer.apply_chat_template(turns, **options | {"tokenize": False})
         except Exception as error:  # A template is a program, and may fail in any way.
             raise TemplateError(f"the chat template refuses it: {error}") from None
+
+    def as_written(self) -> str:
+        """Return `text` without what the template puts after the last turn."""
+        last = _plain(self.turns[-1]) | {"content": MARK}
+        last.pop("tool_calls", None)
+        ending = Chat(self._tokenizer, self.template, [*self.turns[:-1], last], self._options).text
+        return self.text.removesuffix(ending.rpartition(MARK)[2]) if MARK in ending else self.text
 
     def marked_spans(self) -> list[Span]:
         """Return the spans of `text` that the template puts in `{% generation %}` blocks."""

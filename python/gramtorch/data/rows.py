@@ -16,6 +16,7 @@ FORMS = {
     "text": ("text",),
     "instruction": ("instruction", "output"),
     "image": ("images",),
+    "prompt": ("prompt",),  # Only a query may be a prompt alone.
 }
 _ALIASES = {"conversations": "messages", "image": "images", "label": "labels"}
 _ALIASES |= {"chosen_input_ids": "chosen_ids", "rejected_input_ids": "rejected_ids"}
@@ -28,6 +29,7 @@ WANTED = (
     "'text', 'messages', 'prompt' with 'completion', 'chosen' with 'rejected', "
     "'instruction' with 'output', 'image', or 'input_ids'"
 )
+PROMPT_ALONE = f"expected exactly one of {WANTED}, got a 'prompt' alone. Only a query may be one, and it needs the model."
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}
 # The prompts of Stanford's Alpaca, for a model with no chat template.
 _ALPACA = (
@@ -40,6 +42,18 @@ _PAIRED = ", paired with an input that provides further context"
 def form_of(row: Mapping[str, Any]) -> str | None:
     names = {_ALIASES.get(key, key) for key in row}
     return next((form for form, keys in FORMS.items() if names.issuperset(keys)), None)
+
+
+def is_chat(row: Row) -> bool:
+    return any(isinstance(row.get(key), list) for key in ("messages", "prompt", "chosen"))
+
+
+def is_prompt(row: Row) -> bool:
+    """Return whether a normalised row waits for a reply."""
+    form = form_of(row)
+    if form == "chat":
+        return bool(row["messages"]) and row["messages"][-1]["role"] in ("user", "tool")
+    return form == "prompt" or (form == "completion" and _is_blank(row["completion"]))
 
 
 def normalise(given: Any) -> Row:
@@ -118,9 +132,22 @@ def from_alpaca(row: Row, *, chat: bool, wrapped: bool) -> Row:
 
 def contents(row: Row) -> Row:
     """Return the fields that hold a normalised row's text, or else its tokens."""
-    order = [*FORMS][2:-1] + [*FORMS][:2]
+    order = [form for form in FORMS if form != "image"]
+    order = order[2:] + order[:2]
     keys = next((FORMS[form] for form in order if {*FORMS[form]} <= row.keys()), ())
     return {key: row[key] for key in keys}
+
+
+def from_cells(cells: Mapping[str, str], row: Row) -> Row:
+    """Return a table's cells as a trainer would take them from JSON, given their normalised row."""
+    found = {}
+    for key, cell in cells.items():
+        name = key.strip().lower()
+        nested = isinstance(row.get(_ALIASES.get(name, name)), list | dict)
+        found[name if name in KEYS or name == "id" else key] = (
+            _unpacked("messages", cell) if nested else cell
+        )
+    return found
 
 
 def text_of(value: Any) -> str:

@@ -11,13 +11,15 @@ from torch import nn
 from gramtorch.data import images
 from gramtorch.data import rows as layouts
 from gramtorch.data.chats import Chat, Span, require_template
+from gramtorch.data.fields import IGNORED
 from gramtorch.data.replies import reply_spans, shared_length
 from gramtorch.data.rows import Row
 from gramtorch.data.tokenising import Limit, labelled, tokenise
-from gramtorch.models import structure
+from gramtorch.models import generating, structure
 from gramtorch.models.interface import interface_of
 
 LossOn = Literal["assistant", "last", "all"]
+REPLY_TOKENS = 64
 
 
 def encode(
@@ -39,15 +41,16 @@ def encode(
         loss_on: which tokens are scored. "assistant" takes completions and each of the assistant's
             turns, and "last" only the last of those. "all" takes every token.
         eos: end each text and completion with the end token, as in training. Pass False for
-            queries, to score them as they are written. Chats have their template's own.
+            queries, to score them as they are written. A chat then ends with its last word.
         model: the model that the documents are for. An encoder-decoder model needs this. Without
-            it, a row with a `label` is for a classifier, and any other for a causal model.
+            it, a row with a `label` is for a classifier, and any other for a causal model. With
+            `eos=False`, a row may be a prompt alone, which gets this model's own greedy reply.
     """
     if isinstance(rows, Mapping | str):
         raise TypeError(
             f"rows: expected a sequence with one mapping per row, got {type(rows).__name__}"
         )
-    encoder, docs = Encoder(tokenizer, loss_on, eos, model), []
+    encoder, docs = Encoder(tokenizer, loss_on, eos, model, queries=not eos), []
     for index, row in enumerate(rows):
         try:
             docs.append(encoder(layouts.normalise(row)))
@@ -66,12 +69,19 @@ class Encoder:
         eos: bool,
         model: nn.Module | None,
         limit: Limit | None = None,
+        *,
+        queries: bool = False,
+        reply_tokens: int = REPLY_TOKENS,
     ) -> None:
-        """A text that is far beyond the `limit` is not tokenised to its end."""
+        """A text that is far beyond the `limit` is not tokenised to its end.
+
+        `queries` are scored as they are written, and a prompt alone gets up to `reply_tokens`.
+        """
         if loss_on not in ("assistant", "last", "all"):
             raise ValueError(f"loss_on: expected 'assistant', 'last' or 'all', got {loss_on!r}")
         self._processor, self._tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)
         self._loss_on, self._limit = loss_on, limit or Limit()
+        self._model, self._queries, self._reply_tokens = model, queries, reply_tokens
         self._eos = (getattr(self._tokenizer, "eos_token", None) or "") if eos else ""
         transformer = None if model is None else structure.transformer_of(model)
         self._head = None if transformer is None else interface_of(transformer).head
@@ -88,6 +98,11 @@ class Encoder:
         head = self._head or (
             "sequence" if "labels" in row and form in ("text", "image") else "causal"
         )
+        replies = self._queries and self._model is not None and head in ("causal", "seq2seq")
+        if replies and layouts.is_prompt(row):
+            return self._answered(row, head)
+        if form == "prompt":
+            raise ValueError(layouts.PROMPT_ALONE)
         if head == "sequence":
             return self._classified(row)
         if form == "instruction":
@@ -106,7 +121,8 @@ class Encoder:
     def _causal(self, row: Row) -> dict[str, Any]:
         spans: list[Span] | None = None  # With none, every token is labelled.
         if "messages" in row or isinstance(row.get("completion"), list):
-            (text, spans), special = self._chat(row), False
+            (chat, spans), special = self._chat(row), False
+            text = chat.as_written() if self._queries else chat.text
         else:
             prompt = row.get("prompt", "")
             text = prompt + self._ended(row["completion" if "completion" in row else "text"])
@@ -124,8 +140,24 @@ class Encoder:
             return images.process(self._processor, row["images"], text, tokens)
         return tokens
 
-    def _chat(self, row: Row) -> tuple[str, list[Span] | None]:
-        """Return a chat's text, and the spans that are scored."""
+    def _answered(self, row: Row, head: str) -> dict[str, Any]:
+        """Return a prompt with the model's own reply, which alone is scored."""
+        if "images" in row:
+            raise ValueError("expected a reply to a prompt with images, got none")
+        text, special = row.get("prompt") or row["messages"], False
+        if isinstance(text, list):
+            chat = self._rendered(row, text)
+            text = chat.render(chat.turns, prompt=True)
+        else:
+            special = self._needs_bos(text)
+        ids = tokenise(self._tokenizer, text, self._limit, add_special_tokens=special)["input_ids"]
+        reply = generating.greedy_reply(self._model, self._tokenizer, ids, self._reply_tokens)
+        if head == "seq2seq":
+            return {"input_ids": ids, "labels": reply}
+        return {"input_ids": ids + reply, "labels": [IGNORED] * len(ids) + reply}
+
+    def _chat(self, row: Row) -> tuple[Chat, list[Span] | None]:
+        """Return a rendered chat, and the spans that are scored."""
         first = len(row["prompt"]) if "completion" in row else 0
         turns = row["prompt"] + row["completion"] if "completion" in row else row["messages"]
         replies = [i for i in range(first, len(turns)) if turns[i]["role"] == "assistant"]
@@ -140,17 +172,17 @@ class Encoder:
         if self._loss_on == "all":
             skipped = [reply_spans(chat)[i + added] for i in replies if i not in chosen]
             ends = [0, *(end for span in skipped for end in span), len(chat.text)]
-            return chat.text, list(zip(ends[::2], ends[1::2], strict=True)) if skipped else None
+            return chat, list(zip(ends[::2], ends[1::2], strict=True)) if skipped else None
         if first and chosen == list(range(first, len(turns))):
             prompt = chat.render(chat.turns[: first + added], prompt=True)
-            return chat.text, [(shared_length(prompt, chat.text), len(chat.text))]
+            return chat, [(shared_length(prompt, chat.text), len(chat.text))]
         marked = chat.marked_spans() if "endgeneration" in chat.template else []
         if marked and not first and chosen == replies:
-            return chat.text, marked
+            return chat, marked
         found = reply_spans(chat)
         spans = [found[i + added] for i in chosen if i + added in found]
         within = [(a, b) for a, b in marked if any(a < end and start < b for start, end in spans)]
-        return chat.text, within or spans
+        return chat, within or spans
 
     def _rendered(self, row: Row, turns: list[Row], template: str | None = None) -> Chat:
         owner = (
@@ -228,11 +260,14 @@ class Encoder:
 
     def _classified(self, row: Row) -> dict[str, Any]:
         """A classifier's input gets no end token but its tokenizer's own."""
-        if "labels" not in row or not row.keys() & {"text", "images"}:
+        predicted = (
+            self._queries and "labels" not in row and "text" in row and len(self._classes) > 1
+        )
+        if not predicted and ("labels" not in row or not row.keys() & {"text", "images"}):
             raise ValueError(
                 f"expected 'text' or 'image' with a 'label' for a classifier, got {[*row]}"
             )
-        label = row["labels"]
+        label = row.get("labels")
         if isinstance(label, str):
             try:
                 label = (
@@ -251,9 +286,9 @@ class Encoder:
         }
         if self._limit.truncate:  # The tokenizer keeps its closing token when it cuts.
             options |= {"truncation": True, "max_length": self._limit.tokens}
-        return dict(tokenise(self._tokenizer, row["text"], self._limit, **options)) | {
-            "labels": label
-        }
+        inputs = dict(tokenise(self._tokenizer, row["text"], self._limit, **options))
+        label = generating.likeliest_class(self._model, inputs) if predicted else label
+        return inputs | {"labels": label}
 
     def _ended(self, text: str) -> str:
         return text if text.endswith(self._eos) else text + self._eos

@@ -184,10 +184,11 @@ def fit_preconditioner(
 
     Args:
         docs: the documents to estimate it from. It may be None if `kind` is not an estimate.
-        kind: anything that `gram` takes as `precond`.
+        kind: anything that `gram` takes as `precond`. "trace" gives that of the tracing score.
     """
     settings = replace(JobSettings.of("fit_preconditioner", RankOptions, options), precond=kind)
     source = resolve(model, kind)
+    settings = replace(settings, score="trace") if source == "trace" else settings
     if not isinstance(source, str):
         return source
     if docs is None:

@@ -42,7 +42,9 @@ def self_influence(
     """
     settings = JobSettings.of("self_influence", InfluenceOptions, options)
     docs, losses = results.reusable(docs, settings), list[Tensor]()
-    if isinstance(docs, Index):
+    if isinstance(docs, Index) and docs.options["score"] == "trace":
+        docs = docs.documents  # Its features are not those of the documents' own losses.
+    elif isinstance(docs, Index):
         docs = docs.exactly(range(len(docs)), cosine=False)
         docs.stored &= not details
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from gramtorch.data.documents import Document
-from gramtorch.files.digests import digest
 from gramtorch.job.options import JobSettings
+from gramtorch.job.sketches import CountSketch, Sketch, TwoSidedSketch
 from gramtorch.passes.engine import Engine
-from gramtorch.passes.gradients import Block, Factors, Gradients, Products, Schema, formed
+from gramtorch.passes.gradients import Gradients, Products, Schema
 from gramtorch.preconditioners.frozen import Preconditioner
 
 
@@ -38,75 +38,74 @@ class Tile(NamedTuple):
         return self._replace(parts={name: part.cpu() for name, part in self.parts.items()})
 
 
-def projected_schema(schema: Schema, width: int | None) -> Schema:
-    if width is None:
+def _kind_of_sketch(settings: JobSettings) -> type[Sketch]:
+    return TwoSidedSketch if settings.traces else CountSketch
+
+
+def projected_schema(schema: Schema, settings: JobSettings) -> Schema:
+    if settings.project is None:
         return schema
+    width = _kind_of_sketch(settings).width(schema, settings.project)
     return Schema({"projection": schema.like.new_empty(width, dtype=schema.dtype)})
 
 
 class Features:
-    def __init__(self, engine: Engine, precond: Preconditioner, settings: JobSettings) -> None:
-        self.engine, self._cosine, self._seed = engine, settings.cosine, settings.seed
-        project, key = settings.project, settings.part_of
-        self.schema = projected_schema(engine.schema, project)
+    def __init__(
+        self,
+        engine: Engine,
+        precond: Preconditioner,
+        settings: JobSettings,
+        ready: list[Gradients] | None = None,
+    ) -> None:
+        """`ready` are batches of gradients that need no pass. `stream` empties the list."""
+        self.engine, self.precond, self._ready = engine, precond, ready or []
+        self._cosine, project, key = settings.cosine, settings.project, settings.part_of
+        self.schema = projected_schema(engine.schema, settings)
         with torch.no_grad():
-            self._roots = precond.bind(engine.schema)
-        self._whole = Products(engine.schema, self._roots.diagonals, key)
-        self.products = self._whole if project is None else Products(self.schema, {}, key)
-        self._sketch = None if project is None else dict(self._draw(project))
+            self.roots = precond.bind(engine.schema)
+        self._whole = Products(engine.schema, self.roots.diagonals, key)
+        self.products, self.sketch = self._whole, None
+        if project is not None:
+            kind, self.products = _kind_of_sketch(settings), Products(self.schema, {}, key)
+            self.sketch = kind(engine.schema, self.roots.diagonals, project, settings.seed)
 
     @property
     def sketch_key(self) -> str | None:
-        """A hash of the projection's draws, which torch's generator must repeat for an index."""
-        return digest({"": next(iter(self._sketch.values()))[0]}) if self._sketch else None
+        return None if self.sketch is None else self.sketch.key
 
     def share(self, docs: Sequence[Document]) -> list[Document]:
         """Return this rank's share of the documents."""
         return self.engine.ranks.partition(docs, lambda doc: doc.length)
 
     def gather(self, docs: Sequence[Document]) -> Gradients:
-        if self._sketch is None:
+        if self.sketch is None:
             return self.prepare(self.engine.gather(docs))
         parts = list(self.stream(docs))
         return Gradients.join(parts, torch.cat([part.dense for part in parts]))
 
     def stream(self, docs: Sequence[Document]) -> Iterator[Gradients]:
-        return map(self.prepare, self.engine.stream(docs))
+        left = dict.fromkeys(docs)
+        while self._ready and all(doc in left for doc in self._ready[-1].docs):
+            for doc in self._ready[-1].docs:
+                del left[doc]
+            yield self.prepare(self._ready.pop())
+        yield from map(self.prepare, self.engine.stream([*left]))
 
     def prepare(self, gradients: Gradients) -> Gradients:
         """Apply P's matrices, the cosine's norms and the projection to gradients, in place.
 
         P's diagonal is left to the Gram kernels, or goes into the projection's signs.
         """
-        self._roots.transform(gradients)
+        self.roots.transform(gradients)
         if self._cosine:
             norms = self._whole.squared_norms(gradients).sqrt()
             _check_range(norms[:, None], gradients.docs)
             gradients.scale(torch.where(norms > 0, 1 / norms, 0))
-        if self._sketch is None:
+        if self.sketch is None:
             return gradients
-        sums = self.schema.allocate(len(gradients.docs)).zero_()
-        for block, (buckets, signs) in self._sketch.items():
-            chunks: Iterator[Tensor | Factors] = gradients.chunks(block)
-            for rows, chunk in zip(sums.split(block.chunk), chunks, strict=True):
-                terms = (formed(chunk) * signs).flatten(1)
-                if rows.is_cpu:
-                    rows.scatter_add_(1, buckets.expand_as(terms), terms)
-                else:  # With no atomics, so that each run gives the same sums.
-                    rows.T.index_put_((buckets,), terms.T, accumulate=True)
+        sums = self.schema.allocate(len(gradients.docs))
+        self.sketch.write(gradients, sums)
         return Gradients(self.schema, gradients.docs, sums, {})
-
-    def _draw(self, width: int) -> Iterator[tuple[Block, tuple[Tensor, Tensor]]]:
-        """Draw a count sketch: each coordinate goes to one random bucket with a random sign."""
-        generator, like = torch.Generator().manual_seed(self._seed), self.schema.like
-        for block in self.engine.schema:
-            draws = torch.randint(2 * width, block.shape, generator=generator, device="cpu")
-            draws = draws.to(like.device)
-            signs = (draws % 2 * 2 - 1).to(like.dtype)
-            if (diagonal := self._roots.diagonals.get(block)) is not None:
-                signs *= diagonal.sqrt()
-            if block.param not in self.engine.schema.idle:
-                yield block, (draws.flatten() // 2, signs)
 
 
 def _check_range(block: Tensor, docs: Sequence[Document]) -> None:

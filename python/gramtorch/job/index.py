@@ -24,7 +24,7 @@ from gramtorch.preconditioners.frozen import Preconditioner
 FORMAT = Format("gramkernels.index", 1)
 CONTENTS, PRECONDITIONER = "contents", "frozen"
 #: The options that an index's features depend on, besides the preconditioner.
-FIXED = "reduction", "beta", "precision", "cosine", "storage", "project", "seed"
+FIXED = "score", "reduction", "beta", "precision", "cosine", "storage", "project", "seed"
 
 
 class Index(Picked):
@@ -47,7 +47,7 @@ class Index(Picked):
                 f"index: {self.folder.path} is only half built. Build it again with the same "
                 "arguments, which goes on from where it stopped."
             )
-        self.options: dict[str, Any] = manifest[1]["options"]
+        self.options: dict[str, Any] = {"score": "step"} | manifest[1]["options"]
         self.layout = Layout(manifest[1]["factored"], manifest[1]["idle"])
         contents = archive.from_json(self.folder.get(CONTENTS)[0][CONTENTS])
         self.keys: list[str] = contents["keys"]

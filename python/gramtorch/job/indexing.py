@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Unpack
 
 import torch
@@ -25,8 +26,8 @@ from gramtorch.job.stored import places_in
 from gramtorch.job.transfers import open_transfers
 from gramtorch.passes.budget import Budget
 from gramtorch.passes.engine import Layout
-from gramtorch.preconditioners import fit
-from gramtorch.preconditioners.frozen import Preconditioner
+
+_SKETCHED: dict[str, Any] = {"project": 115_200, "storage": "bfloat16"}
 
 
 def build_index(
@@ -39,10 +40,13 @@ def build_index(
     A call that was killed goes on when it is made again.
 
     With `project`, the index keeps sketches, and `top_k` and `select` rescore a shortlist exactly.
+    With `score="trace"` it does so by default, in 230 KB a document.
     """
     settings, home = JobSettings.of("build_index", IndexOptions, options), Folder(folder, FORMAT)
     given, manifest = documents.listed("docs", docs), home.manifest()
     old = Index(folder) if home.file(CONTENTS).exists() else None
+    if settings.traces and options.get("project", True):
+        settings = replace(settings, **{k: v for k, v in _SKETCHED.items() if k not in options})
     inputs = Picked(given.__getitem__, range(len(given)))
     if old is not None:
         settings, inputs = old.adopt(model, settings), _with_lost(given, old)
@@ -55,7 +59,7 @@ def build_index(
             raise ValueError(f"index: expected a folder that all ranks share, got {home.path}")
         keys = [doc.key for doc in engine.docs[: len(given)]]
         added = _additions([] if old is None else old.keys, keys)
-        features = job.features(budget, precond=_frozen(home, job, budget))
+        features = _frozen(home, job, budget)
         if old is not None:
             home.compare(
                 {"the projection": old.sketch_key}, {"the projection": features.sketch_key}
@@ -88,20 +92,24 @@ def _claim(
         old.verify(job.engine)
         return
     options = {name: getattr(settings, name) for name in (*FIXED, "truncate")}
+    if not settings.traces:  # A half-built index that records no score has this one.
+        del options["score"]
     key = key_of(job.engine) | {name: job.key[name] for name in job.key if "precond" in name}
     identity.claim_or_verify(
         home, job.engine, key | {"options": options}, **job.engine.layout._asdict()
     )
 
 
-def _frozen(home: Folder, job: Job, budget: Budget) -> Preconditioner:
-    """Return the index's preconditioner. The first call estimates it if need be, and saves it."""
-    if not job.ranks.on_first(home.file(PRECONDITIONER).exists):
-        found = fit(job.engine.within(budget), job.source, None, home)
-        job.ranks.on_first(lambda: home.put(PRECONDITIONER, found.tensors(), found.facts()))
-        for part in () if job.ranks.rank else ("preconditioner", "eigenvectors"):
-            home.file(part).unlink(missing_ok=True)
-    return frozen_in(home)
+def _frozen(home: Folder, job: Job, budget: Budget) -> Features:
+    """Return features under the index's preconditioner, which the first call saves."""
+    if job.ranks.on_first(home.file(PRECONDITIONER).exists):
+        return job.features(budget, precond=frozen_in(home))
+    features = job.features(budget, folder=home)
+    found = features.precond
+    job.ranks.on_first(lambda: home.put(PRECONDITIONER, found.tensors(), found.facts()))
+    for part in () if job.ranks.rank else ("preconditioner", "eigenvectors"):
+        home.file(part).unlink(missing_ok=True)
+    return features
 
 
 def _additions(known: Sequence[str], keys: Sequence[str]) -> Sequence[int]:

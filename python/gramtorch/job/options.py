@@ -4,8 +4,8 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from gramtorch.models import peft
 from gramtorch.passes.gradients import Block
@@ -39,8 +39,20 @@ class CheckpointOptions(PrecondOptions, total=False):
     checkpoints: Folders | None
 
 
-class GradientOptions(CheckpointOptions, total=False):
-    """`CheckpointOptions`, and the queries' loss.
+class ScoreOptions(PrecondOptions, total=False):
+    """`PrecondOptions`, and the score.
+
+    Attributes:
+        score: "step" (the default) says how far a step on a document lowers a query's loss.
+            "trace" says whether the document taught it: see `trace`. Its `precond` is "trace", or
+            one that `fit_preconditioner` has made of that.
+    """
+
+    score: Literal["step", "trace"]
+
+
+class GradientOptions(CheckpointOptions, ScoreOptions, total=False):
+    """`CheckpointOptions`, `ScoreOptions`, and the queries' loss.
 
     Attributes:
         query_loss_fn: a `loss_fn` for the queries alone. By default they take the documents'.
@@ -66,8 +78,8 @@ class InfluenceOptions(CheckpointOptions, RankOptions, total=False):
     """`CheckpointOptions` and `RankOptions`."""
 
 
-class IndexOptions(PrecondOptions, RankOptions, total=False):
-    """`PrecondOptions`, `RankOptions`, and what becomes of the gradients.
+class IndexOptions(ScoreOptions, RankOptions, total=False):
+    """`ScoreOptions`, `RankOptions`, and what becomes of the gradients.
 
     Attributes:
         cosine: divide each entry by the norms of the two whole gradients under P. A zero gradient
@@ -107,6 +119,20 @@ class JobSettings(Settings):
     project: int | None = None
     seed: int = 0
     by: str | None = None
+
+    @classmethod
+    def of(cls, function: str, accepted: type, options: Mapping[str, Any]) -> Self:
+        """The tracing score is a cosine under a preconditioner of its own."""
+        settings = super().of(function, accepted, options)
+        if not settings.traces:
+            return settings
+        if options.get("cosine") is False or settings.checkpoints is not None:
+            name = "cosine" if settings.checkpoints is None else "checkpoints"
+            raise ValueError(
+                f"{name}: expected none with the score 'trace', which is a cosine at one set of "
+                "weights. Leave it out, or take the score 'step'."
+            )
+        return replace(settings, cosine=True, precond=options.get("precond", "trace"))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,6 +1,7 @@
 """Plans a job from its sizes alone: where gradients wait, how large batches are, and the cost."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from rich.filesize import decimal
@@ -45,6 +46,7 @@ class Load(NamedTuple):
     vectors: int = 0  # the bytes of a preconditioner's diagonal and of a projection's tables
     needs: Needs = Needs()  # what estimating the preconditioner takes
     indexed: bool = False  # whether the documents' features come from an index
+    sample: Side | None = None  # the few documents that the preconditioner is estimated from
     multiplied: bool = True  # whether gradients meet each other, or only pass by
 
     @property
@@ -124,6 +126,12 @@ def make_plan(
     room = Room(budget.group_room, host, disk)
     plan = choose(load, room, SPEEDS["cpu" if on_cpu else "cuda"], keep)
     resident = KEEPS[plan.keep].resident
+    if load.sample and not (resident and load.whole):
+        streams = plan.keep in ("queries", "nothing") and load.ranks == 1
+        kept = max(min(load.sample.nbytes, room.device - plan.memory), 0) * streams
+        again = (1 - kept / load.sample.nbytes) * load.sample.tokens / load.docs.tokens
+        plan = plan._replace(passes=plan.passes + again, memory=plan.memory + kept)
+        budget = replace(budget, kept=kept)
     grouped = plan.keep == "recompute" or (plan.keep == "index" and plan.memory == room.device)
     if not grouped and not (resident and on_cpu):
         # A batch's gradients have a second copy while they are stored or normalised.

@@ -1,6 +1,6 @@
 """A job's result from checked settings, which the public functions and the analyses share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -57,11 +57,15 @@ def table(
 
 @contextmanager
 def open_result(
-    model: nn.Module, docs: Docs, queries: Docs | None, settings: JobSettings
+    model: nn.Module,
+    docs: Docs,
+    queries: Docs | None,
+    settings: JobSettings,
+    shortlisting: bool = False,
 ) -> Iterator[Job | Sum]:
     """Yield something whose `run` gives the result's tiles."""
     if settings.checkpoints is None:
-        with open_job(model, docs, queries, settings) as job:
+        with open_job(model, docs, queries, settings, shortlisting=shortlisting) as job:
             yield job
         return
     (whole,) = (parts := table(model, docs, queries, settings)).values()
@@ -91,16 +95,22 @@ def extremes(
     """
     items = listed("docs", docs)
     check_count(k, len(items))
-    with open_result(model, items, listed("queries", queries), settings) as job:
-        if isinstance(job, Job) and job.sketched:
-            tiles = shortlist.rescored(job, k, signs, pooled)
-        else:
-            tiles = job.run(36 * k * len(signs) * job.shape.cols + 16 * pooled * job.shape.rows)
-        if pooled:
-            return sinks.top(
-                k, signs, job.shape._replace(cols=1), sinks.row_means(job.shape, tiles)
-            )
-        return sinks.top(k, signs, job.shape, tiles)
+    with open_result(model, items, listed("queries", queries), settings, True) as job:
+        return sinks.top(k, signs, *contenders(job, k, signs, pooled))
+
+
+def contenders(
+    job: Job | Sum, k: int, signs: Sequence[int], pooled: bool, also: Sequence[int] = ()
+) -> tuple[sinks.Shape, Iterable[Tile]]:
+    """Return exact tiles that hold the `extremes`, and `also` some other rows, with their shape."""
+    if isinstance(job, Job) and job.sketched:
+        tiles = shortlist.rescored(job, k, signs, pooled, also)
+    else:
+        held = (36 * k * len(signs) + 8 * len(also)) * job.shape.cols
+        tiles = job.run(held + 16 * pooled * job.shape.rows)
+    if pooled:
+        return job.shape._replace(cols=1), sinks.row_means(job.shape, tiles)
+    return job.shape, tiles
 
 
 def estimate(model: nn.Module, docs: Docs, settings: JobSettings) -> Preconditioner:

@@ -30,8 +30,8 @@ from gramtorch.models import structure
 from gramtorch.passes import available
 from gramtorch.passes.budget import Budget
 from gramtorch.passes.engine import Engine, Layout, open_engine
-from gramtorch.passes.gradients import Gradients
-from gramtorch.preconditioners import fit, needs_of, resolve
+from gramtorch.passes.gradients import Gradients, Schema
+from gramtorch.preconditioners import fit, needs_of, resolve, sample_of
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.ranks import open_ranks
 
@@ -46,17 +46,29 @@ def open_job(
     settings: JobSettings,
     *,
     whole: bool = False,
+    shortlisting: bool = False,
     layout: Layout | None = None,
 ) -> Iterator["Job"]:
     """Join the other ranks and prepare the model.
 
-    If the `whole` result is to be held and memory cannot hold it, no document is read.
+    If the `whole` result is to be held and memory cannot hold it, no document is read. A tracing
+    index has sketches unasked, so they serve only a job that is `shortlisting`.
     """
     index = docs if isinstance(docs, Index) else None
     if index is not None:
         settings, layout = index.adopt(model, settings), index.layout
+        if settings.traces and settings.project and not shortlisting:
+            index = index.exactly(range(len(index)))
+            settings = replace(settings, project=None, storage=None)
     device = structure.device_of(model)
     source = resolve(model, settings.precond) if index is None else index.precond
+    if ((kind := source if isinstance(source, str) else source.kind) == "trace") != settings.traces:
+        raise ValueError(
+            f"precond: expected one that suits the score {settings.score!r}, got {kind!r}. The "
+            "score 'trace' takes the preconditioner 'trace', and the score 'step' any other."
+        )
+    if settings.traces and not isinstance(source, str):
+        layout = Layout(list(source.roots), [])
     if whole and isinstance(docs, Sized) and isinstance(cols := queries or docs, Sized):
         total = available.total_bytes(settings.memory, device, 1)
         if (result := 4 * len(docs) * len(cols)) > total:
@@ -93,8 +105,9 @@ class Job:
         index: Index | None = None,
     ) -> None:
         """`folder` is the store, and `kept` is the way in which it has been keeping gradients."""
-        self.engine, self.source, self._settings = engine, source, settings
+        self.engine, self.source, self.settings = engine, source, settings
         self._folder, self._kept, self.resources = folder, kept, ExitStack()
+        self._fitted: Preconditioner | None = None
         self.ranks, self._index = (
             engine.ranks,
             index if index is not None and index.stored else None,
@@ -114,7 +127,7 @@ class Job:
     def exact_tiles(self, rows: Sequence[int], result: int) -> Iterator[Tile]:
         """Yield the tiles of some documents of a sketched index, by a pass through the model."""
         engine = self.engine.limited_to([self.engine.docs[row] for row in rows])
-        job = Job(engine, self.source, replace(self._settings, project=None, storage=None))
+        job = Job(engine, self.source, replace(self.settings, project=None, storage=None))
         with job.resources:
             yield from job.run(result)
 
@@ -123,14 +136,29 @@ class Job:
         budget: Budget,
         held: list[Gradients] | None = None,
         precond: Preconditioner | None = None,
+        folder: Folder | None = None,
     ) -> Features:
-        """Return the source of the features, under the job's preconditioner unless given one."""
+        """Return the source of the features, under the job's preconditioner unless given one.
+
+        An estimate keeps its unfinished sums in the job's store, or else in `folder`.
+        """
         engine = self.engine.within(budget)
         if self._index is not None:
-            return StoredFeatures(engine, self._index, self._settings)
-        return Features(
-            engine, precond or fit(engine, self.source, held, self._folder), self._settings
+            return StoredFeatures(engine, self._index, self.settings)
+        ready = list[Gradients]()
+
+        def keep(batch: Gradients) -> None:
+            if sum(own.nbytes for own in (*ready, batch)) <= budget.kept:
+                ready.append(batch)
+
+        self._fitted = (
+            self._fitted or precond or fit(engine, self.source, held, self._folder or folder, keep)
         )
+        return Features(engine, self._fitted, self.settings, ready)
+
+    def fixed(self) -> JobSettings:
+        """Return the settings with the preconditioner that has been estimated, for other jobs."""
+        return replace(self.settings, precond=self._fitted or self.source)
 
     def plan(
         self, result: int, file: Path | None = None, *, multiplied: bool = True
@@ -156,7 +184,7 @@ class Job:
         self, plan: planner.Plan, budget: Budget, first: Sequence[int] = ()
     ) -> Iterator[Tile]:
         """Yield every tile of the result once, on every rank, with the rows in `first` early."""
-        engine, settings, keep = self.engine.within(budget), self._settings, KEEPS[plan.keep]
+        engine, settings, keep = self.engine.within(budget), self.settings, KEEPS[plan.keep]
         if engine.ranks.rank == 0:
             level = logging.WARNING if plan.seconds > _LONG_SECONDS else logging.INFO
             logging.getLogger("gramtorch").log(level, "%s", plan)
@@ -201,7 +229,7 @@ class Job:
             home = Folder(
                 self.resources.enter_context(drafts.scratch(parent, "gramkernels-")), FORMAT
             )
-        dtype = torch.bfloat16 if self._settings.storage else features.schema.dtype
+        dtype = torch.bfloat16 if self.settings.storage else features.schema.dtype
         id_of = store.ids.__getitem__ if store else lambda doc: f"{doc.source} {doc.index}"
         transfers = self.resources.enter_context(open_transfers(self.shape.like.device))
         shards = Shards(features.schema, dtype, home, id_of, transfers)
@@ -234,7 +262,7 @@ class Job:
     @cached_property
     def key(self) -> dict[str, Any]:
         """All that the results depend on, except the list of documents, which may grow."""
-        engine, source, settings = self.engine, self.source, self._settings
+        engine, source, settings = self.engine, self.source, self.settings
         key = identity.settings(engine) | {"queries": identity.of_documents(engine.queries or [])}
         if isinstance(source, str):
             key["precond"] = source
@@ -243,29 +271,34 @@ class Job:
             key["precond"] = digest(source.tensors()) if source.roots else "identity"
         key |= {name: getattr(settings, name) for name in ("by", "cosine", "storage", "project")}
         key["the queries' own loss"] = True if settings.query_loss_fn else None
+        key["score"] = settings.score if settings.traces else None
         return key | {"seed": settings.seed if settings.project else 0}
 
     def _load(self, result: int) -> planner.Load:
-        engine, source, settings = self.engine, self.source, self._settings
-        schema = projected_schema(engine.schema, settings.project)
+        engine, source, settings = self.engine, self.source, self.settings
+        schema = projected_schema(engine.schema, settings)
 
-        def side(docs: Sequence[Document]) -> planner.Side:
+        def side(docs: Sequence[Document], schema: Schema = schema) -> planner.Side:
             tokens = sum(doc.length for doc in docs)
             return planner.Side(len(docs), tokens, sum(map(schema.nbytes, docs)))
 
         vectors = 2 * (isinstance(source, str) or bool(source.roots)) + 3 * bool(settings.project)
+        sample = sample_of(engine, source) if settings.traces else []
         return planner.Load(
             side(engine.docs),
             side(engine.queries) if engine.queries else None,
             weights=sum(param.numel() for param in engine.model.parameters()),
-            estimates=isinstance(source, str) + (source == "ekfac"),
+            estimates=0 if sample else isinstance(source, str) + (source == "ekfac"),
+            sample=side(sample, engine.schema) if sample else None,
             ranks=engine.ranks.size,
             shrinkage=2 / schema.dtype.itemsize if settings.storage else 1.0,
             stored=self._folder is not None,
             projected=bool(settings.project),
             result=result,
             tile=min(self.shape.nbytes, tiling.BAND_DOCS**2 * len(self.shape.keys) * 4),
-            vectors=vectors * 4 * sum(block.param.numel() for block in engine.schema),
+            vectors=0
+            if settings.traces
+            else vectors * 4 * sum(b.param.numel() for b in engine.schema),
             needs=needs_of(engine, source),
             indexed=self._index is not None,
         )

@@ -1,6 +1,6 @@
 """Exact extremes from a sketched index: estimate every entry, and rescore those that could count.
 
-A count sketch of width w estimates ⟨g, q⟩ with a standard error of about ‖g‖ ‖q‖ / √w.
+A sketch of width w estimates ⟨g, q⟩ with a standard error of about ‖g‖ ‖q‖ / √w.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,12 +17,15 @@ from gramtorch.job.run import Job
 _ERRORS = 2.5
 
 
-def rescored(job: Job, k: int, signs: Sequence[int], pooled: bool) -> Iterator[Tile]:
+def rescored(
+    job: Job, k: int, signs: Sequence[int], pooled: bool, also: Sequence[int]
+) -> Iterator[Tile]:
     """Yield exact tiles for every document that may be among a query's k best.
 
     Args:
         signs: 1 for the highest scores, -1 for the lowest, or both.
         pooled: rank by the mean over the queries instead.
+        also: more documents to yield.
     """
     nbytes = 5 * job.shape.nbytes
     estimates, errors = _estimate(job, nbytes, pooled)
@@ -36,7 +39,8 @@ def rescored(job: Job, k: int, signs: Sequence[int], pooled: bool) -> Iterator[T
             yield tile
 
     # The first round finds a k-th score to beat, and the second takes all that might beat it.
-    first = estimates.topk(min(2 * k, len(exact)), 0).indices.unique()
+    first = estimates.topk(min(2 * k, len(exact)), 0).indices.flatten()
+    first = torch.cat([first, first.new_tensor(also)]).unique()
     yield from tiles(first)
     known = exact[first].mean(1, keepdim=True) if pooled else exact[first]
     to_beat = torch.cat([sign * known for sign in signs], 1).topk(k, 0).values[-1]
@@ -46,6 +50,7 @@ def rescored(job: Job, k: int, signs: Sequence[int], pooled: bool) -> Iterator[T
 def _estimate(job: Job, nbytes: int, pooled: bool) -> tuple[Tensor, Tensor]:
     """Return the sketches' estimates and their standard errors, on the CPU and on every rank."""
     features, queries = job.features(job.plan(nbytes)[1]), job.engine.queries or []
+    assert features.sketch
     held, dtype = features.gather(queries), features.schema.dtype
     order = torch.tensor([doc.index for doc in held.docs], device="cpu").argsort()
     columns = held.dense.mean(0, keepdim=True) if pooled else held.dense[order]
@@ -62,4 +67,4 @@ def _estimate(job: Job, nbytes: int, pooled: bool) -> tuple[Tensor, Tensor]:
     for rows, products, lengths in job.ranks.gather_stream(parts):
         estimates[rows], norms[rows] = products, lengths
     variances = norms.outer(columns.norm(dim=1).cpu()).square_().addcmul_(estimates, estimates)
-    return estimates, variances.div_(columns.shape[1]).sqrt_()
+    return estimates, variances.div_(columns.shape[1]).sqrt_().mul_(features.sketch.error)

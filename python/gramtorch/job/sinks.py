@@ -99,6 +99,18 @@ def top(k: int, signs: Sequence[int], shape: Shape, tiles: Iterable[Tile]) -> li
     return found
 
 
+def copying(rows: Sequence[int], out: Tensor, tiles: Iterable[Tile]) -> Iterator[Tile]:
+    """Yield the tiles of documents with queries, and on the way copy some `rows` to `out`."""
+    places = {row: place for place, row in enumerate(rows)}
+    for tile in tiles:
+        if found := [(i, places[row]) for i, row in enumerate(tile.rows) if row in places]:
+            sources, targets = to_device(found, out.device).T
+            out[targets[:, None], to_device(tile.cols, out.device)] = tile.parts[""].to(out)[
+                sources
+            ]
+        yield tile
+
+
 def row_means(shape: Shape, tiles: Iterable[Tile]) -> list[Tile]:
     """Return a tile of one column, with the mean of each row that the tiles cover."""
     sums, seen = shape.like.new_zeros(shape.rows), set[int]()

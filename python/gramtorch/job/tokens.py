@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Unpack
 
 import torch
@@ -14,6 +13,7 @@ from gramtorch.data.documents import Docs, Document
 from gramtorch.data.fields import IGNORED
 from gramtorch.job import results
 from gramtorch.job.checkpoints import summed
+from gramtorch.job.features import Features
 from gramtorch.job.options import GradientOptions, JobSettings
 from gramtorch.job.run import open_job
 from gramtorch.models import structure
@@ -47,36 +47,65 @@ def token_scores(
     """
     settings = JobSettings.of("token_scores", GradientOptions, options)
     items = results.reusable(docs, settings)
-    return summed(model, settings, partial(scores_for, model, items, query))
+    wanted = [range(len(items))]
+    return summed(model, settings, lambda own: scores_for(model, items, [query], wanted, own))
 
 
 def scores_for(
-    model: nn.Module, docs: Docs, query: Mapping[str, Any], settings: JobSettings
+    model: nn.Module,
+    docs: Docs,
+    queries: Docs,
+    wanted: Sequence[Sequence[int]],
+    settings: JobSettings,
 ) -> list[Tensor]:
-    """Return `token_scores` for the model's present weights."""
-    with open_job(model, docs, [query], replace(settings, distributed=False)) as job:
-        engine, source, progress = job.engine, job.source, settings.progress
+    """Return `token_scores` for the present weights: of each query's `wanted` documents in turn."""
+    with open_job(model, docs, queries, replace(settings, distributed=False)) as job:
+        engine, found = job.engine, list[Tensor]()
         budget = engine.budget.refitted(_twice_differentiated(engine))
-        query_needs = Needs("the query's gradient", 4 * sum(b.param.nbytes for b in engine.schema))
-        engine = engine.within(budget.providing(needs_of(engine, source)).providing(query_needs))
-        roots = fit(engine, source).bind(engine.schema)
-        gradient = engine.gather(engine.queries or [])
-        direction = {
-            block.param: roots.precondition(block, formed(gradient.held(block)))
-            for block in engine.schema
-        }
-        scores: dict[Document, Tensor] = {}
-        for own in by_form(engine.docs).values():
-            for part in _scores(engine, own, direction):
-                scores |= part
-                if progress:
-                    progress(len(part))
-        for doc, own_scores in scores.items():
-            if not own_scores.isfinite().all():
-                raise doc.error(
-                    "expected a finite loss and gradient, got a non-finite one (NaN or inf)"
-                )
-        return [scores[doc] for doc in engine.docs]
+        largest = max(map(engine.schema.nbytes, engine.queries or []))
+        budget = budget.providing(needs_of(engine, job.source))
+        engine = engine.within(budget.providing(Needs("the query's gradient", 4 * largest)))
+        plain = replace(job.settings, cosine=False, project=None)
+        features = Features(engine, fit(engine, job.source), plain)
+        norms = _norms(features, engine.docs + (engine.queries or [])) if plain.traces else {}
+        for query, rows in zip(engine.queries or [], wanted, strict=True):
+            chosen, scores = [engine.docs[row] for row in rows], dict[Document, Tensor]()
+            direction = _direction(features, query)
+            for own in by_form(chosen).values():
+                for part in _scores(engine, own, direction):
+                    scores |= part
+                    if settings.progress:
+                        settings.progress(len(part))
+            for doc in chosen:
+                if not scores[doc].isfinite().all():
+                    raise doc.error(
+                        "expected a finite loss and gradient, got a non-finite one (NaN or inf)"
+                    )
+                found.append(scores[doc] / (norms.get(doc) or 1) / (norms.get(query) or 1))
+        return found
+
+
+def _norms(features: Features, docs: Sequence[Document]) -> dict[Document, float]:
+    batches = ((own.docs, features.products.squared_norms(own)) for own in features.stream(docs))
+    return {d: norm for own, s in batches for d, norm in zip(own, s.sqrt().tolist(), strict=True)}
+
+
+def _direction(features: Features, query: Document) -> tangents.Direction:
+    """Return P times the query's gradient. That of a whole weight stays in factors."""
+    engine = features.engine
+    gradient, found = engine.gather([query]), dict[Tensor, Any]()
+    for block in engine.schema:
+        held: Any = gradient.held(block) if engine.loss.whole else formed(gradient.held(block))
+        found[block.param] = features.roots.precondition(block, held)
+    return found
+
+
+def _along(engine: Engine, doc: Document, direction: tangents.Direction) -> Tensor:
+    """Return the product of a document's gradient with the direction."""
+    schema = engine.schema
+    gradient = engine.routes[doc.form].run(schema, [doc], schema.allocate(1)).gradients
+    terms = [(formed(gradient.held(b)) * formed(direction[b.param])).sum() for b in schema]
+    return torch.stack(terms).sum()
 
 
 def _scores(
@@ -102,11 +131,8 @@ def _has_forward_mode(
     engine: Engine, docs: Sequence[Document], direction: tangents.Direction
 ) -> bool:
     """Return whether forward mode, on a padded batch, gives the probe its gradient's score."""
-    route, probes, schema = engine.routes[docs[0].form], probe_documents(docs), engine.schema
-    gradient = route.run(schema, probes[1:2], schema.allocate(1)).gradients
-    terms = [(formed(gradient.held(block)) * direction[block.param]).sum() for block in schema]
-    total = torch.stack(terms).sum()
-    batch = probes if route.batched else probes[1:2]
+    route, probes = engine.routes[docs[0].form], probe_documents(docs)
+    total, batch = _along(engine, probes[1], direction), probes if route.batched else probes[1:2]
     try:
         found = dict(_by_label(tangents.by_forward_mode, route, batch, direction))[probes[1]]
     except (RuntimeError, TypeError, AttributeError, ValueError):  # A layer lacks forward mode.

@@ -23,16 +23,19 @@ class Choice(NamedTuple):
     full: bool = False  # whether a model with no adapter trains all its weights
 
 
-def load(choice: Choice) -> tuple[Any, dict[str, Any]]:
-    """Return the model with its trainable parameters set, and the facts to record about it."""
+def load(choice: Choice, *, fresh: bool = True) -> tuple[Any, dict[str, Any]]:
+    """Return the model with its trainable parameters set, and the facts to record about it.
+
+    A model with no adapter gets a `fresh` one, unless it trains in full.
+    """
     transformers.utils.logging.disable_progress_bar()
     name, facts = choice.name, dict[str, Any](model=choice.name, dtype=choice.dtype)
     facts |= {"quantize": choice.quantize} if choice.quantize else {}
     if not _file(name, peft.CONFIG_FILE):
         model = _base(choice, name, None)
-        if choice.full:
-            if getattr(model, "is_quantized", False):
-                raise ValueError("--full: expected weights that can train, got quantised ones")
+        if choice.full and getattr(model, "is_quantized", False):
+            raise ValueError("--full: expected weights that can train, got quantised ones")
+        if choice.full or not fresh:
             return model, facts
         facts["fresh_adapter"] = {"rank": choice.rank, "alpha": choice.rank, "seed": choice.seed}
         return peft.with_fresh_adapter(model, choice.rank, choice.seed), facts

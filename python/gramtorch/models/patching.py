@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gramkernels.memory import small_caches
 
 _ABSENT = object()
+_REPACKS = "support_avx512bf16_for_cpu"
 
 
 _Undo = list[tuple[MutableMapping[str, Any], str, Any]]
@@ -106,9 +107,39 @@ def _forward_name(module: Any) -> str:
     return "_old_forward" if placed and "_old_forward" in vars(module) else "forward"
 
 
-def evaluating(model: nn.Module) -> Any:
-    """Return a context in which the model is in eval mode."""
-    return replaced((vars(module), "training", False) for module in model.modules())
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode, in which it must stay differentiable.
+
+    On some CPUs, bitsandbytes would repack a 4-bit layer for good, to a form with no gradient.
+    """
+    changes = [(vars(module), "training", False) for module in model.modules()]
+    four_bit: list[Any] = [module for module in model.modules() if _REPACKS in vars(module)]
+    with ExitStack() as stack:
+        stack.enter_context(replaced(changes + [(vars(m), _REPACKS, False) for m in four_bit]))
+        for module in four_bit:
+            if getattr(module.weight.quant_state, "packing_format_for_cpu", False):
+                stack.enter_context(module.register_forward_pre_hook(_refuse_gradients))
+        yield
+
+
+def _refuse_gradients(module: nn.Module, args: Any) -> None:
+    if args[0].requires_grad:
+        raise ValueError(
+            "model: expected 4-bit layers with a gradient, got some that bitsandbytes has repacked "
+            "for inference on this CPU. Load the model again, and pass it before it generates."
+        )
+
+
+@contextmanager
+def keeping_flags(model: nn.Module) -> Iterator[None]:
+    """Restore each `requires_grad`, which PEFT sets whenever it switches adapters."""
+    flags = {param: param.requires_grad for param in model.parameters()}
+    try:
+        yield
+    finally:
+        for param, flag in flags.items():
+            param.requires_grad_(flag)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -19,7 +19,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from gramtorch.models.patching import replaced
+from gramtorch.models.patching import keeping_flags, replaced
 from gramtorch.models.structure import is_conv1d, loaded_class
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -75,6 +75,12 @@ def linear_lora_class() -> Any:
 def base_layer(layer: Any) -> Any:
     """Return the layer that an adapter is attached to."""
     return layer.get_base_layer()
+
+
+def innermost(module: nn.Module) -> nn.Module:
+    """Return the module within any adapter layers and `modules_to_save` wrappers."""
+    inner = module._modules.get("base_layer") or module._modules.get("original_module")
+    return module if inner is None else innermost(inner)
 
 
 def is_variant(layer: nn.Module) -> bool:
@@ -142,7 +148,7 @@ def is_activated(model: nn.Module) -> bool:
 @contextmanager
 def adapters_off(model: Any) -> Iterator[None]:
     """Run the model without its adapters, if it has any."""
-    with _keeping_flags(model), getattr(model, "disable_adapter", nullcontext)():
+    with keeping_flags(model), getattr(model, "disable_adapter", nullcontext)():
         yield
 
 
@@ -154,23 +160,12 @@ def as_reference(model: Any) -> Iterator[None]:
             yield
         return
     active = model.active_adapter
-    with _keeping_flags(model):
+    with keeping_flags(model):
         model.set_adapter("ref")
         try:
             yield
         finally:
             model.set_adapter(active)
-
-
-@contextmanager
-def _keeping_flags(model: nn.Module) -> Iterator[None]:
-    """Restore each `requires_grad`, which PEFT sets whenever it switches adapters."""
-    flags = {param: param.requires_grad for param in model.parameters()}
-    try:
-        yield
-    finally:
-        for param, flag in flags.items():
-            param.requires_grad_(flag)
 
 
 def saved_weights(model: Any) -> dict[str, Tensor]:
@@ -283,7 +278,7 @@ class SavedAdapter:
             try:
                 model = peft.PeftModel.from_pretrained(model, self.name, is_trainable=True)
                 if Path(self.name, "ref", WEIGHTS_FILE).exists():
-                    with _keeping_flags(model):
+                    with keeping_flags(model):
                         model.load_adapter(str(Path(self.name, "ref")), "ref")
             except (UserWarning, RuntimeError, IndexError) as error:
                 raise ValueError(

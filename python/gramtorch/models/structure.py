@@ -34,9 +34,17 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
     return found
 
 
+def first_parameter(model: nn.Module) -> Tensor:
+    """Return the first trainable parameter, or the very first if the whole model is frozen."""
+    params = list(unwrap(model).parameters())
+    if not params:
+        raise ValueError(f"model: expected parameters, got a {type(model).__name__} with none")
+    return next((param for param in params if param.requires_grad), params[0])
+
+
 def device_of(model: nn.Module) -> torch.device:
-    """Return the device of the first trainable parameter, on which gradients are gathered."""
-    return next(iter(trainable(unwrap(model)).values())).device
+    """Return the device on which gradients are gathered."""
+    return first_parameter(model).device
 
 
 def loaded_class(module: str, name: str) -> Any:

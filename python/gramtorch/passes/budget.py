@@ -59,6 +59,7 @@ class Budget:
     free: int  # for a batch's activations and for gradients together
     batch_tokens: int = 0
     batch_docs: int = 1
+    kept: int = 0  # for the gradients of a preconditioner's sample, which then need no second pass
 
     @classmethod
     def of(cls, total: int, corpus: Corpus, footprint: Footprint, strict: bool = False) -> "Budget":

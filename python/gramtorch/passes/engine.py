@@ -18,9 +18,10 @@ from torch import Tensor, nn
 import gramkernels
 from gramkernels.memory import Arena
 from gramtorch.data import batches, documents
+from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Docs, Document
-from gramtorch.models import structure
-from gramtorch.models.patching import in_gradient_mode, reserved
+from gramtorch.models import layers, structure
+from gramtorch.models.patching import in_gradient_mode, keeping_flags, reserved
 from gramtorch.models.precision import at_precision
 from gramtorch.passes.available import total_bytes
 from gramtorch.passes.budget import Budget, Corpus
@@ -34,6 +35,7 @@ from gramtorch.passes.prefixes import Prefix, find_prefixes
 from gramtorch.passes.probes import probe_documents
 from gramtorch.passes.route import Route
 from gramtorch.passes.selfcheck import choose_route
+from gramtorch.passes.whole import WholeWeights
 from gramtorch.ranks import Ranks
 
 OnAttempt = Callable[[bool], None] | None
@@ -148,6 +150,13 @@ class Engine:
     def losses(self, docs: Sequence[Document]) -> Tensor:
         """Return the losses of distinct `docs`, in order."""
         return self._retrying(partial(self._losses, docs, None, Receiver()))
+
+    def under(self, loss: Loss) -> "Engine":
+        """Return an engine like this one for the `losses` of another loss."""
+        engine = copy.copy(self)
+        engine.loss = loss
+        engine.routes = {form: replace(route, loss=loss) for form, route in self.routes.items()}
+        return engine
 
     def backward(self, weights: Mapping[Document, float], receiver: Receiver) -> float:
         """Set `.grad` to the gradient of a weighted sum of losses, and return that sum."""
@@ -332,18 +341,36 @@ def open_engine(
     """
     model = structure.unwrap(model)
     structure.check_unsharded(model)
-    with reserved(model), at_precision(model, settings.precision), ExitStack() as stack:
-        params, loss = structure.trainable(model), Loss(model, settings)
+    with reserved(model), ExitStack() as stack:
+        if settings.traces:
+            stack.enter_context(keeping_flags(model))
+            model.requires_grad_(False)
+        stack.enter_context(at_precision(model, settings.precision))
+        params: dict[str, Tensor] = dict(model.named_parameters())
+        params = params if settings.traces else structure.trainable(model)
+        loss = Loss(model, settings)
         stack.enter_context(in_gradient_mode(model, params.values()))
         rows = documents.read("docs", docs, loss.rules("docs"))
         cols = (
             None if queries is None else documents.read("queries", queries, loss.rules("queries"))
         )
         _refuse_idle_options(loss, {doc.task for doc in rows + (cols or [])})
+        if settings.traces:
+            loss.whole = WholeWeights(model, layout.factored if layout else _traced(loss, rows))
+            params = loss.whole.params
         engine = Engine(loss, params, rows, cols, ranks or Ranks(), layout, training)
         if any(route.name == "autograd" for route in engine.routes.values()):
             stack.enter_context(gramkernels.use_backend("reference"))  # A kernel may be at fault.
         yield engine
+
+
+def _traced(loss: Loss, docs: Sequence[Document]) -> list[str]:
+    """Return the names of the weights that the tracing score reads, for these documents."""
+    probes = [Batch(probe_documents(own)[1:2], packed=False) for own in by_form(docs).values()]
+    names = layers.traced_layers(
+        loss.model, lambda: [loss(batch, {}, own=True) for batch in probes]
+    )
+    return [f"{name}.weight".lstrip(".") for name in names]
 
 
 def _refuse_idle_options(loss: Loss, tasks: set[str]) -> None:

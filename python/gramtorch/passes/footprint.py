@@ -62,7 +62,7 @@ def estimate(model: nn.Module, *, keeps_logits: bool) -> Footprint:
     widths = sum(sum(shape) for shape in shapes if vocabulary not in shape and min(shape) > 0)
     layers = max(widths * size + 16 * vocabulary * keeps_logits, 1)
 
-    like = next(param for param in model.parameters() if param.requires_grad)
+    like = structure.first_parameter(model)
     float32 = any(compute_dtype(w) == torch.float32 for w in weights if not w.requires_grad)
     split = float32 and splits(like)
     logits = 0 if keeps_logits or like.is_cpu else vocabulary * (10 if split else size)

@@ -152,6 +152,12 @@ class Gradients:
     factored: dict[Block, Factors]
     losses: Tensor | None = None  # those of a batch that has just passed through the model
 
+    @property
+    def nbytes(self) -> int:
+        return self.dense.nbytes + sum(
+            f.left.nbytes + f.right.nbytes for f in self.factored.values()
+        )
+
     def held(self, block: Block) -> Tensor | Factors:
         if block.columns is not None:
             return block.view(self.dense)
@@ -282,6 +288,9 @@ class Products:
             sums.append((rows * weighted).sum(1))
         for part in self._factored:
             held: Any = gradients.take(part)
+            if part.block not in self._diagonals:
+                sums.append(gramkernels.linear_diagonal(*held.arguments()).to(self._dtype))
+                continue
             own = (self.of(part, held.part(i, i + 1))[0] for i in range(len(dense)))
             sums.append(torch.cat(list(own)))
         return torch.stack(sums).sum(0)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from gramkernels.layers import LogitTransform, compute_dtype, linear_cross_entropy
+from gramkernels.layers import LogitTransform, compute_dtype, linear_cross_entropy, linear_margin
 from gramtorch.models.patching import has_hooks
 from gramtorch.models.structure import transformer_of
 from gramtorch.passes.linear import LinearTap, is_plain_linear
@@ -27,16 +27,21 @@ def find_head(model: nn.Module) -> LinearTap | None:
     return None if tap.params else tap
 
 
-def losses(head: LinearTap, hidden: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
-    """Return the cross-entropy of each row of the head's input."""
-    dtype = compute_dtype(head.layer.weight)
+def losses(
+    head: LinearTap, hidden: Tensor, targets: Tensor, transform: LogitTransform, margins: bool
+) -> Tensor:
+    """Return the cross-entropy, or the margin loss, of each row of the head's input."""
+    dtype, loss = (
+        compute_dtype(head.layer.weight),
+        linear_margin if margins else linear_cross_entropy,
+    )
     hidden, tangent = forward_ad.unpack_dual(hidden.to(dtype))
     rest = head.weight(dtype), head.bias(dtype), targets, transform
     with torch.autocast(hidden.device.type, enabled=False):
         if tangent is None:
-            return linear_cross_entropy(hidden, *rest)
+            return loss(hidden, *rest)
         with torch.enable_grad():  # Each loss depends on its own row alone.
-            values = linear_cross_entropy(hidden := hidden.detach().requires_grad_(), *rest)
+            values = loss(hidden := hidden.detach().requires_grad_(), *rest)
             (gradient,) = torch.autograd.grad(values.sum(), hidden)
         return forward_ad.make_dual(values.detach(), (gradient.to(values) * tangent).sum(1))
 

@@ -18,6 +18,7 @@ from gramtorch.passes.calling import Caller, logits_of
 from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.options import LossFn, Settings
 from gramtorch.passes.own_loss import own_losses
+from gramtorch.passes.whole import WholeWeights
 
 #: The tasks whose losses are made of the cross-entropies of tokens.
 TOKEN_TASKS = "causal", "tokens", "preference"
@@ -30,6 +31,8 @@ class Loss:
         self.caller = Caller(model)
         self.limits, self.device = self.caller.limits, self.caller.device
         self.scale = self.reset_scale()
+        #: The weights that it is differentiated by, if those are not the trainable parameters.
+        self.whole = WholeWeights(model)
 
     def rules(self, source: str) -> Rules:
         """Return what "docs" or "queries" are checked against."""
@@ -88,9 +91,10 @@ class Loss:
                 logits_of(self.caller(s, {}, labelled=False)) for s in batch.sides()
             )
             dtype = torch.promote_types(chosen.dtype, torch.float32)
-            losses = -functional.logsigmoid(chosen.to(dtype) - rejected.to(dtype))
+            losses = self._of_odds(chosen.to(dtype) - rejected.to(dtype))
         elif task == "model" or (own and has_loss and task != "preference"):
-            losses = own_losses(self.caller, batch, self.settings.reduction, self.rounding)
+            reduction, margins = self.settings.reduction, self.settings.traces
+            losses = own_losses(self.caller, batch, reduction, self.rounding, margins)
         else:
             reference = self.reference(batch, arguments, fused_head)
             losses = self.combine(batch, self.by_token(batch, arguments, fused_head), reference)
@@ -99,12 +103,14 @@ class Loss:
     def by_token(
         self, batch: Batch, arguments: Mapping[str, Any], fused_head: LinearTap | None = None
     ) -> Tensor:
-        """Run the model, and return the cross-entropy of each labelled token, in order."""
+        """Run the model, and return the loss of each labelled token, in order."""
+        # A pair has one probability, which is made of its tokens' cross-entropies.
+        margins = self.settings.traces and batch.task != "preference"
         if batch.task != "preference" or arguments:
-            return tokens.token_losses(self.caller, batch, arguments, fused_head)
+            return tokens.token_losses(self.caller, batch, arguments, fused_head, margins)
         # Unless the batch is packed, the chosen and the rejected texts take a pass each.
         runs = [
-            tokens.token_losses(self.caller, side, {}, fused_head).split(self._counts(side))
+            tokens.token_losses(self.caller, side, {}, fused_head, False).split(self._counts(side))
             for side in batch.sides()
         ]
         return torch.cat([run for pair in zip(*runs, strict=True) for run in pair])
@@ -125,10 +131,14 @@ class Loss:
         if reference is not None:
             margins = self._margins(batch, by_token)
             gains = margins - to_device(reference, margins.device, margins.dtype)
-            return -functional.logsigmoid(self.settings.dpo_beta * gains)
+            return self._of_odds(self.settings.dpo_beta * gains)
         counts = self._counts(batch)
         sums = tokens.sum_runs(by_token, counts)
         return sums / to_device(counts, sums.device) if self.settings.reduction == "mean" else sums
+
+    def _of_odds(self, log_odds: Tensor) -> Tensor:
+        """Return the loss of a pair whose chosen text wins with these log odds."""
+        return -(log_odds if self.settings.traces else functional.logsigmoid(log_odds))
 
     def _margins(self, batch: Batch, by_token: Tensor) -> Tensor:
         """Return log p(chosen) - log p(rejected) for each pair."""

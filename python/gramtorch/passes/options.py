@@ -49,6 +49,7 @@ class Settings:
     truncate: bool = False
     precision: str | None = None
     progress: Progress | None = None
+    score: str = "step"
     given: frozenset[str] = field(default=frozenset(), compare=False)  # the options that were named
 
     @classmethod
@@ -64,6 +65,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_choice("reduction", self.reduction, "mean", "sum")
+        check_choice("score", self.score, "step", "trace")
         check_choice("precision", self.precision, "float32", None)
         check_choice("truncate", self.truncate, True, False)
         for name in "loss_fn", "query_loss_fn", "progress":
@@ -71,6 +73,11 @@ class Settings:
                 raise TypeError(f"{name}: expected a function, got {function!r:.60}")
         if self.beta is not None and not 0 < self.beta < math.inf:
             raise ValueError(f"beta: expected a positive number, got {self.beta}")
+
+    @property
+    def traces(self) -> bool:
+        """Whether losses are margins, and gradients are those of some layers' whole weights."""
+        return self.score == "trace"
 
     @property
     def dpo_beta(self) -> float:

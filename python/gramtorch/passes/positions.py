@@ -1,6 +1,6 @@
 """Splits the product of a document's gradient with a direction over the positions that form it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,36 +12,49 @@ from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
 from gramtorch.models import structure
 from gramtorch.passes.losses import Loss
+from gramtorch.passes.tangents import Direction
 from gramtorch.passes.watching import watch_output, weight_sides
+from gramtorch.passes.whole import times
 
 
-def by_position(loss: Loss, doc: Document, direction: Mapping[Tensor, Tensor]) -> Tensor:
+def by_position(loss: Loss, doc: Document, direction: Direction) -> Tensor:
     """Return a share of ⟨gradient, direction⟩ for each of the document's tokens.
 
     A linear layer's gradient is a sum over its input's rows. Where those are the tokens, each gets
     its own term. What is left of the product is spread evenly.
     """
-    batch, like = Batch([doc], packed=False), next(iter(direction.values()))
+    batch, first = Batch([doc], packed=False), next(iter(direction.values()))
+    total = (first.left if loss.whole else first).new_zeros(())
     # The two texts of a reward model's pair take a pass each.
     spans = batch.pieces if batch.task == "reward" else batch.lengths
-    scores, passes = like.new_zeros(batch.tokens), list[Tensor]()
+    scores, passes = total.new_zeros(batch.tokens), list[Tensor]()
 
     def add(layer: Any, target: Tensor, x: Tensor, dy: Tensor) -> None:
-        left, right = (side.to(like) for side in weight_sides(layer, x, dy))
-        if len(left) == len(target) and layer.weight in direction:
+        x, dy = (side.to(total).reshape(-1, side.shape[-1]) for side in (x, dy))
+        if loss.whole:
+            terms = (times(direction[loss.whole.by_layer[layer]], x) * dy).sum(1)
+            total.add_(terms.sum())
+            target += terms if len(x) == len(target) else 0
+        if loss.whole or len(x) != len(target):
+            return
+        if layer.weight in direction:
+            left, right = weight_sides(layer, x, dy)
             target += (left @ direction[layer.weight][0] * right).sum(1)
-        if len(left) == len(target) and layer.bias in direction:
-            target += dy.to(like).reshape(len(target), -1) @ direction[layer.bias].flatten()
+        if layer.bias in direction:
+            target += dy @ direction[layer.bias].flatten()
+
+    def prepare(layer: Any, x: Tensor) -> Callable[[Tensor], None]:
+        return partial(add, layer, passes[-1] if passes else scores, x)
 
     def watch(layer: Any, args: Any, output: Any) -> None:
-        target = passes[-1] if passes else scores
-        watch_output(output, partial(add, layer, target, args[0].detach()))
+        watch_output(output, prepare(layer, args[0].detach()))
 
     def start(*_: Any) -> None:
         passes.append(scores.split(spans)[min(len(passes), len(spans) - 1)])
 
     with ExitStack() as stack:
         stack.enter_context(loss.model.register_forward_pre_hook(start))
+        stack.enter_context(loss.whole.watching(prepare))
         layer: Any
         for layer in loss.model.modules():
             if structure.is_stock_linear(layer.__class__) and any(
@@ -50,7 +63,10 @@ def by_position(loss: Loss, doc: Document, direction: Mapping[Tensor, Tensor]) -
                 stack.enter_context(layer.register_forward_hook(watch))
         value = loss(batch, {}, own=True).sum()
     with torch.autocast(loss.device.type, enabled=False):
-        grads = torch.autograd.grad(value * loss.scale, [*direction], materialize_grads=True)
-        pairs = zip(grads, direction.values(), strict=True)
-        total = torch.stack([g.to_dense().to(like).flatten() @ d.flatten() for g, d in pairs]).sum()
+        if loss.whole:
+            (value * loss.scale).backward()
+        else:
+            grads = torch.autograd.grad(value * loss.scale, [*direction], materialize_grads=True)
+            for gradient, own in zip(grads, direction.values(), strict=True):
+                total += gradient.to_dense().to(total).flatten() @ own.flatten()
     return ((scores + (total - scores.sum()) / len(scores)) / loss.scale).to(loss.device)

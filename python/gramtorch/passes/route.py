@@ -59,9 +59,8 @@ class Route:
     def schema(self, params: dict[str, Tensor], mean_length: float) -> Schema:
         """Lay out the gradients. A linear layer keeps x and dy where those are smaller."""
         weights = self.taps.linear_weights() if self.taps else set()
-        return Schema(
-            params, {w for w in weights if mean_length * sum(w.shape) < w.numel()}, self.idle
-        )
+        factored = {w for w in weights if mean_length * sum(w.shape) < w.numel()}
+        return Schema(params, {*factored, *self.loss.whole.params.values()}, self.idle)
 
     def run(
         self,
@@ -160,6 +159,7 @@ class Route:
             stack.enter_context(forwards(self.fused or {}))
             if self.taps:
                 stack.enter_context(forwards(self.taps.forwards(receiver)))
+            stack.enter_context(self.loss.whole.recording(receiver))
             if self.prunes and self.last_mlp and self.taps and self.taps.are_linear:
                 stack.enter_context(forwards(pruning.narrowed(self.last_mlp, batch, receiver)))
             model, fused, arguments = self.loss.model, self.fused is not None, {}
@@ -214,7 +214,7 @@ def candidate_routes(loss: Loss, task: str) -> Iterator[Route]:
         or peft.learns_prompts(model)
         else names
     )
-    backend = backend_for(next(p for p in model.parameters() if p.requires_grad))
+    backend = backend_for(structure.first_parameter(model))
     fused = None if backend == "reference" else fused_layers(model)
     for name in names:
         route = Route(name, loss, taps := Taps(model, shortcuts=True), head)

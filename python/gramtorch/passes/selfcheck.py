@@ -91,10 +91,10 @@ class _Probe:
         self._loss, self._params, self._given = loss, params, docs
         self._docs, self._task = probe_documents(docs), docs[0].task
         self._mean_length = sum(doc.length for doc in docs) / len(docs)
-        self._plain = Schema(params)
+        self._plain = Schema(params, loss.whole.params.values())
         alone = self._autograd()
         self._truth, self._truth_loss = alone.gradients, alone.losses[0]
-        self._norms = torch.stack([block.view(self._truth.dense).norm() for block in self._plain])
+        self._norms = torch.stack([formed(self._truth.held(b)).norm() for b in self._plain])
 
     def is_informative(self) -> bool:
         """Return whether the probe's gradient can show a fault: it is finite and not zero."""
@@ -108,8 +108,12 @@ class _Probe:
         mixes = False
         # A loss that cannot take a batch at all is tried one document at a time.
         with attribution.watching_outputs(loss.model, count) as reached, suppress(Exception):
-            own = loss(Batch(self._docs, packed=False), {})[1]
-            torch.autograd.grad(own, [*self._params.values()], allow_unused=True)
+            with loss.whole.watching(lambda layer, x: lambda dy: None):
+                own = loss(Batch(self._docs, packed=False), {})[1]
+            if loss.whole:
+                own.backward()
+            else:
+                torch.autograd.grad(own, [*self._params.values()], allow_unused=True)
             alone = self._truth_loss.to(own)
             differs = (own - alone).abs() > max(1e-3, 16 * loss.rounding) * alone.abs()
             mixes = bool(differs) and (max(reached, default=0) > 1 or not self._norms.any())
@@ -176,7 +180,8 @@ class _Probe:
                 stack.enter_context(at_precision(model, "float32"))
             except ValueError:
                 return False
-            params, loss = structure.trainable(model), Loss(model, old.settings)
+            loss = Loss(model, old.settings)
+            loss.whole, params = old.whole, old.whole.params or structure.trainable(model)
             stack.enter_context(in_gradient_mode(model, params.values()))
             kind = route.name, route.fused is None
             same = next(
@@ -196,7 +201,8 @@ class _Probe:
         for block in found.schema:
             held = found.held(block)
             ours = held[own] if isinstance(held, Tensor) else formed(held.part(own, own + 1))[0]
-            errors.append((ours - self._truth.held(self._plain.blocks[block.param])[0]).norm())
+            truth = formed(self._truth.held(self._plain.blocks[block.param]))[0]
+            errors.append((ours - truth).norm())
         each, floor = torch.stack(errors), 0.01 * self._norms.square().mean().sqrt()
         return max(
             float(each.norm() / self._norms.norm()),

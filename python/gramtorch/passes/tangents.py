@@ -18,7 +18,8 @@ from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.losses import Loss
 from gramtorch.passes.route import Route
 
-Direction = Mapping[Tensor, Tensor]
+#: A tensor (1, rows, cols) for each parameter, or `Factors` for each whole weight.
+Direction = Mapping[Tensor, Any]
 
 
 def by_forward_mode(route: Route, batch: Batch, direction: Direction) -> tuple[Tensor, Tensor]:
@@ -36,7 +37,8 @@ def by_forward_mode(route: Route, batch: Batch, direction: Direction) -> tuple[T
             for name, p in module._parameters.items()
             if p is not None and p in direction
         ]
-        with replaced(duals):
+        step = forward_ad.make_dual(*(_step(direction, value) for value in (0, 1)))
+        with replaced(duals), loss.whole.moved(direction, step):
             losses, tangents = forward_ad.unpack_dual(loss.by_token(batch, {}, route.head))
     return losses, torch.zeros_like(losses) if tangents is None else tangents
 
@@ -49,8 +51,10 @@ def by_two_backward_passes(
     The gradient of Σ w_t l_t is linear in w, so differentiating it by w gives them all at once.
     """
     loss = route.loss
-    with _plain_attention(loss):
+    step = _step(direction, 0).requires_grad_()
+    with _plain_attention(loss), loss.whole.moved(direction, step):
         losses = loss.by_token(batch, {})
+    direction = {step: torch.ones_like(step)} if loss.whole else direction
     weights = torch.ones_like(losses, requires_grad=True)
     with torch.autocast(loss.device.type, enabled=False):
         grads = torch.autograd.grad(
@@ -69,6 +73,11 @@ def by_two_backward_passes(
             "to their documents' scores. Load the model without its custom kernels."
         )
     return losses.detach(), derivatives
+
+
+def _step(direction: Direction, value: float) -> Tensor:
+    """Return how far whole weights have moved, which stands for them all in derivatives."""
+    return next(iter(direction)).new_full((), value)
 
 
 def adds_up(loss: Loss, parts: Tensor, total: Tensor) -> bool:

@@ -88,6 +88,8 @@ class Taps:
         }
         split = set(self._split)
         for module in failed:
+            if module not in self._trained:
+                return None
             if isinstance(self._taps[module], SplitTap):
                 module = parents.get(module, self._model)
                 while not _is_called(module) and module in parents:

@@ -1,4 +1,4 @@
-"""The cross-entropy of each labelled token, which most losses are made of."""
+"""The cross-entropy or the margin loss of each labelled token, which most losses are made of."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gramkernels.layers import margin
 from gramkernels.memory import to_device
 from gramtorch.data.batches import Batch, padding_mask
 from gramtorch.data.fields import IGNORED
@@ -30,29 +31,40 @@ def counts_of(targets: list[Tensor]) -> list[int]:
 
 
 def token_losses(
-    caller: Caller, batch: Batch, arguments: Mapping[str, Any], fused_head: LinearTap | None
+    caller: Caller,
+    batch: Batch,
+    arguments: Mapping[str, Any],
+    fused_head: LinearTap | None,
+    margins: bool,
 ) -> Tensor:
     """Run the model, and return the losses of the labelled tokens in order.
 
     With a `fused_head`, that layer is applied at the labelled positions only, and keeps no logits.
     """
     if fused_head is None:
-        return from_logits(caller, batch, logits_of(caller(batch, arguments, labelled=False)))
+        return from_logits(
+            caller, batch, logits_of(caller(batch, arguments, labelled=False)), margins
+        )
     intercept = head.Intercept()
     with forwards({fused_head.module: intercept}):
         transform = intercept.transform(logits_of(caller(batch, arguments, labelled=False)))
     hidden = intercept.inputs[0].to(fused_head.layer.weight.device)
-    return head.losses(fused_head, *_labelled_rows(caller, batch, hidden), transform)
+    return head.losses(fused_head, *_labelled_rows(caller, batch, hidden), transform, margins)
 
 
-def from_logits(caller: Caller, batch: Batch, logits: Tensor) -> Tensor:
+def from_logits(caller: Caller, batch: Batch, logits: Tensor, margins: bool = False) -> Tensor:
     if logits.ndim != 3:
         raise ValueError(
             f"model: expected logits (batch, tokens, vocabulary), got {tuple(logits.shape)}. "
             "Pass loss_fn for any other task."
         )
     rows, targets = _labelled_rows(caller, batch, logits)
-    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    return of_logits(rows.to(torch.promote_types(rows.dtype, torch.float32)), targets, margins)
+
+
+def of_logits(rows: Tensor, targets: Tensor, margins: bool) -> Tensor:
+    if margins:
+        return margin(rows, targets)
     return functional.cross_entropy(rows, targets, reduction="none")
 
 

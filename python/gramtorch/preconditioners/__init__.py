@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from gramkernels import Root
+from gramtorch.data.documents import Document
 from gramtorch.files.folder import Folder
 from gramtorch.models import structure
 from gramtorch.passes.budget import Needs
 from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Gradients
+from gramtorch.passes.whole import WholeWeights
 from gramtorch.preconditioners.adam import adam
 from gramtorch.preconditioners.checkpoints import from_checkpoint
 from gramtorch.preconditioners.ekfac import ekfac, ekfac_needs
@@ -21,6 +23,7 @@ from gramtorch.preconditioners.muon import muon
 from gramtorch.preconditioners.optimizers import from_optimizers
 from gramtorch.preconditioners.riemannion import riemannion
 from gramtorch.preconditioners.sample import Sample
+from gramtorch.preconditioners.whitening import sampled, whiten, whitening_needs
 
 PrecondSource = (
     str
@@ -35,6 +38,7 @@ ESTIMATORS: dict[str, Callable[[Sample], dict[str, Root]]] = {
     "muon": muon,
     "riemannion": riemannion,
     "ekfac": ekfac,
+    "trace": whiten,
 }
 
 
@@ -45,13 +49,12 @@ def resolve(
     if isinstance(precond, str) and precond in ESTIMATORS:
         return precond
     model = structure.unwrap(model)
-    params = params or structure.trainable(model)
     if isinstance(precond, Preconditioner):
         found = precond
     elif isinstance(precond, torch.optim.Optimizer):
-        found = from_optimizers(params, [precond])
+        found = from_optimizers(params or structure.trainable(model), [precond])
     elif isinstance(precond, list | tuple) and precond:
-        found = from_optimizers(params, precond)
+        found = from_optimizers(params or structure.trainable(model), precond)
     elif isinstance(precond, str) and precond == "identity":
         found = Preconditioner("identity", {})
     elif isinstance(precond, str | os.PathLike) and (path := Path(precond)).exists():
@@ -62,13 +65,25 @@ def resolve(
             f"precond: expected one of {['identity', *ESTIMATORS]}, a Preconditioner or its file, "
             f"an optimizer, or a checkpoint folder, got {precond!r}"
         )
-    found.check(params)
+    whole = found.kind == "trace" and params is None
+    found.check(
+        WholeWeights(model, found.roots).params if whole else params or structure.trainable(model)
+    )
     return found
 
 
 def needs_of(engine: Engine, source: Preconditioner | str) -> Needs:
     """Return the memory that estimating a preconditioner takes, beyond a few vectors."""
+    if engine.loss.whole:  # Its matrices are as large once they are fixed.
+        return whitening_needs(engine)
     return ekfac_needs(engine) if source == "ekfac" else Needs()
+
+
+def sample_of(engine: Engine, source: Preconditioner | str) -> list[Document]:
+    """Return the documents that a preconditioner is still to be estimated from."""
+    if not isinstance(source, str):
+        return []
+    return sampled(engine.docs, engine.schema) if source == "trace" else engine.docs
 
 
 def fit(
@@ -76,14 +91,15 @@ def fit(
     kind: Preconditioner | str,
     held: list[Gradients] | None = None,
     folder: Folder | None = None,
+    keep: Callable[[Gradients], None] = lambda gradients: None,
 ) -> Preconditioner:
     """Estimate the named kind from the engine's documents. A `Preconditioner` is returned as it is.
 
-    The last two arguments are those of `Sample`.
+    The last three arguments are those of `Sample`.
     """
     if not isinstance(kind, str):
         return kind
-    sample = Sample(engine, held, folder)
+    sample = Sample(engine.limited_to(sample_of(engine, kind)), held, folder, keep)
     tensors = sample.fixed(
         "preconditioner", lambda: Preconditioner(kind, ESTIMATORS[kind](sample)).tensors()
     )

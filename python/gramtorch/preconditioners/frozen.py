@@ -141,12 +141,13 @@ class Bound:
                 for chunk in block.view(gradients.dense).split(block.chunk):
                     chunk.copy_(transform(root, chunk))
 
-    def precondition(self, block: Block, gradient: Tensor) -> Tensor:
-        """Return P g for gradients (documents, rows, cols)."""
+    def precondition(self, block: Block, gradient: Held) -> Held:
+        """Return P g for gradients (documents, rows, cols), or for factors if P has no diagonal."""
         self.check(block, gradient)
         diag, left, right, without = root = self.of(block)
         gradient = transform(root, gradient)
         if diag is not None:
+            assert isinstance(gradient, Tensor)
             gradient = gradient * diag
         back = Root(None, *(None if part is None else part.T for part in (left, right)))
         return transform(Root(without=without), transform(back, gradient))

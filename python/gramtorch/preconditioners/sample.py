@@ -26,12 +26,13 @@ class Sample:
     """The documents of an estimate.
 
     `held` has this rank's gradients if they are in memory. `folder` keeps unfinished sums, so that
-    a killed job can resume.
+    a killed job can resume. `keep` gets each batch of gradients that a pass is done with.
     """
 
     engine: Engine
     held: list[Gradients] | None = None
     folder: Folder | None = None
+    keep: Callable[[Gradients], None] = lambda gradients: None
 
     def means(self, statistics: Mapping[Block, Statistic]) -> dict[Block, Tensor]:
         """Return the mean of each block's statistic. It takes a pass unless gradients are held."""
@@ -43,14 +44,22 @@ class Sample:
                 for chunk in gradients.chunks(block):
                     add_term(sums, block.name, statistic(chunk))
 
-        if self.held is None:
-            sums = self.accumulate("means", add)
-        else:
-            sums = {}
-            for gradients in self.held:
-                add(sums, gradients)
-            self.engine.ranks.all_reduce(sums, self.engine.schema.like.device)
+        sums = self.sums("means", add)
         return {block: sums[block.name].div_(len(self.engine.docs)) for block in statistics}
+
+    def sums(self, stage: str, add: Callable[[Sums, Gradients], None]) -> Sums:
+        """Return what `add` makes of all ranks' gradients, which it gets a batch at a time."""
+        if self.held is None:
+            return self.accumulate(stage, add)
+        sums: Sums = {}
+        wanted, step = set(self.engine.docs), self.engine.budget.batch_docs
+        for gradients in self.held:
+            rows = [row for row, doc in enumerate(gradients.docs) if doc in wanted]
+            parts = (gradients.select(rows[i : i + step]) for i in range(0, len(rows), step))
+            for part in [gradients] if len(rows) == len(gradients.docs) else parts:
+                add(sums, part)
+        self.engine.ranks.all_reduce(sums, self.engine.schema.like.device)
+        return sums
 
     def accumulate(
         self, stage: str, add: Callable[[Sums, Gradients], None], on_attempt: OnAttempt = None
@@ -82,6 +91,7 @@ class Sample:
         def take(gradients: Gradients) -> None:
             nonlocal due
             add(sums, gradients)
+            self.keep(gradients)
             mine.extend(doc.index for doc in gradients.docs)
             if (start := time.monotonic()) >= due:
                 save()

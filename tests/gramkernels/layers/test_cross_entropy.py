@@ -1,8 +1,10 @@
+import math
+
 import pytest
 import torch
 from torch.nn import functional
 
-from gramkernels.layers import LogitTransform, linear_cross_entropy
+from gramkernels.layers import LogitTransform, linear_cross_entropy, linear_margin
 from gramkernels.layers.matmul import Weight
 from tests.support.layers import assert_same_gradients
 
@@ -47,3 +49,12 @@ def test_a_target_that_is_all_but_sure_keeps_its_gradient(device):
     linear_cross_entropy(hidden, weight, None, targets.to(device), LogitTransform()).backward()
     expected = torch.tensor([1.0, 1, -4, 1, 1]) * torch.tensor(-20.0).exp()
     assert torch.allclose(hidden.grad[0].cpu(), expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("gap", [20.0, 200.0])
+def test_the_margin_keeps_its_gradient_however_sure_the_target_is(device, gap):
+    matrix, targets = torch.eye(5).to(device), torch.tensor([2]).to(device)
+    hidden = (gap * matrix[targets]).requires_grad_()
+    (loss := linear_margin(hidden, Weight(matrix), None, targets, LogitTransform())).backward()
+    assert float(loss.detach()) == pytest.approx(math.log(4) - gap)
+    assert hidden.grad[0].tolist() == pytest.approx([0.25, 0.25, -1, 0.25, 0.25])

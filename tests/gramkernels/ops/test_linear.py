@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gramkernels import Kron, linear_features, linear_gram
+from gramkernels import Kron, linear_diagonal, linear_features, linear_gram
 from gramkernels.ops import pairs
 from gramkernels.ops.batch import Signals
 from tests.support.layers import (
@@ -141,3 +141,17 @@ def test_ordinary_signals_keep_token_pairs(monkeypatch, square):
     assert (
         error(linear_gram(x, dy, other=None if square else (x, dy)), features @ features.T) < 1e-5
     )
+
+
+@pytest.mark.parametrize("lengths", [[3, 0, 90, 1, 80, 7, 0], [400, 2], [0, 0]], ids=str)
+@pytest.mark.parametrize("cancels", [False, True])
+def test_the_diagonal_alone(device, lengths, cancels):
+    """Short documents take token pairs, unless most of their terms cancel."""
+    x, dy = torch.randn(sum(lengths), 200), torch.randn(sum(lengths), 190)
+    if cancels:
+        x, dy = x[:1] + 1e-3 * x, torch.cat([own - own.mean(0) for own in dy.split(lengths)])
+    parts = zip(x.double().split(lengths), dy.double().split(lengths), strict=True)
+    expected = torch.stack([(own.T @ other).square().sum() for own, other in parts])
+    bounds = torch.tensor([0, *lengths]).cumsum(0)
+    found = linear_diagonal(x.to(device), dy.to(device), bounds).cpu().double()
+    assert torch.allclose(found, expected, rtol=1e-3 if cancels else 1e-5, atol=0)

@@ -40,6 +40,7 @@ CASES = {
         lambda x, dy, k: gk.linear_features(x, dy, CU, precond=gk.Kron(symmetric(k))),
         [(5, 4), (5, 3), ("k", 3)],
     ),
+    "linear_diagonal": (lambda x, dy: gk.linear_diagonal(x, dy, CU), [(5, 4), (5, 3)]),
     "ridge_solve": (lambda k, p: gk.ridge_solve(symmetric(k)[None], p), [("k", 4), ("p", 2)]),
     "ridge_path": (
         lambda k, p: gk.ridge_path(symmetric(k), [[0, 3], [2]], p),

@@ -11,7 +11,7 @@ from matplotlib.image import imread
 import gramtorch
 from tests.support.layers import error
 from tests.support.models import with_lora
-from tests.support.texts import byte_model, byte_tokenizer
+from tests.support.texts import byte_model, byte_tokenizer, chat
 
 HOSTILE = '"></span><script>document.title="ran"</script><img src=x onerror=alert(1)>{{7*7}}'
 TEXTS = ["Tides rise à 潮.", f"Tides {HOSTILE}", "Bread\x1b[2J\u202e rises.", "QQQQ ZZZZ", "9 8 7"]
@@ -27,11 +27,12 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.tags.add(tag)
-        if dict(attrs).get("class") == "text":
+        attrs = dict(attrs)
+        if attrs.get("class") == "entry":
             self.docs.append([])
-        if tag == "span":
-            self.docs[-1].append(["", float(dict(attrs)["title"])])
-        self._inside = tag == "span"
+        self._inside = tag == "span" and "title" in attrs and "class" not in attrs
+        if self._inside:
+            self.docs[-1].append(["", float(attrs["title"])])
 
     def handle_endtag(self, tag):
         self._inside = False
@@ -49,7 +50,9 @@ def subject():
     return model, docs, queries, tokenizer
 
 
-@pytest.mark.parametrize("options", [{"precond": "adam"}, {"cosine": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"precond": "adam"}, {"score": "step", "cosine": True}], ids=str
+)
 def test_a_report_has_the_extremes_and_their_tokens(subject, options):
     model, docs, queries, _ = subject
     page, gram = (
@@ -73,15 +76,46 @@ def test_a_report_has_the_extremes_and_their_tokens(subject, options):
         )
 
 
-def test_an_index_gives_the_same_report(subject, tmp_path):
-    model, docs, *rest = subject
-    index = gramtorch.build_index(tmp_path, model, docs, project=16)
-    scores = (
-        torch.tensor(
-            [own for doc in Page(gramtorch.explain(model, d, *rest, 2).html).docs for _, own in doc]
+def test_a_report_shows_sources_by_default(subject):
+    model, docs, queries, _ = subject
+    found, report = gramtorch.trace(model, docs, queries, 2), gramtorch.explain(*subject, 2).html
+    sums = [sum(own for _, own in doc) for doc in Page(report).docs]
+    assert sums == pytest.approx(found.values[found.values > 0].tolist(), abs=2e-3)
+    assert f"a probability of {found.probability[0]:.2g}. It has not learned" in report
+    for section in report.split("<section>")[1:]:  # All its documents share one colour scale.
+        shades = re.findall(
+            r'<span title="(.+?)" style="background: rgba\(.+?, ([\d.]+)\)', section
         )
-        for d in (index, docs)
-    )
+        values, alphas = torch.tensor([list(map(float, own)) for own in shades]).abs().T
+        assert (alphas - 0.7 * values / values.max()).abs().max() < 0.01
+
+
+def test_pooled_queries_share_one_list(subject):
+    mean = gramtorch.gram(*subject[:3], score="trace").mean(1)
+    (doc,) = Page(gramtorch.explain(*subject, 1, pooled=True).html).docs
+    assert sum(own for _, own in doc) == pytest.approx(float(mean.max()), abs=2e-3)
+
+
+def test_chats_are_shown_as_turns_with_their_system_prompt_once(subject):
+    model, *_, tokenizer = subject
+    system = [{"role": "system", "content": "Always be brief."}]
+    rows = [{"messages": system + chat(text, "Yes.", "Sure?", text)} for text in TEXTS[:3]]
+    query = gramtorch.encode(tokenizer, [{"messages": system + chat("Tides?", "Rise")}], eos=False)
+    report = gramtorch.explain(model, gramtorch.encode(tokenizer, rows), query, tokenizer, 3).html
+    text = html.unescape(re.sub("<[^>]*>", "", report))
+    assert text.count("Always be brief.") == 1
+    assert "[user]" not in text
+    assert "</s>" not in text
+    assert "".join(re.findall("<mark>(.)</mark>", report)) == "Rise"
+    assert re.findall('class="role"[^>]*>([ua].*?)<', report)[:6] == ["user", "assistant"] * 3
+
+
+@pytest.mark.parametrize("score", ["step", "trace"])
+def test_an_index_gives_the_same_report(subject, tmp_path, score):
+    model, docs, *rest = subject
+    index = gramtorch.build_index(tmp_path, model, docs, project=16, score=score)
+    reports = gramtorch.explain(model, index, *rest, 2), gramtorch.explain(*subject, 2, score=score)
+    scores = (torch.tensor([v for doc in Page(r.html).docs for _, v in doc]) for r in reports)
     assert error(*scores) < 0.01
 
 
@@ -91,7 +125,7 @@ def test_a_heat_map_is_ordered_by_cluster(count):
     names = [f"<topic {i % 3}>" for i in range(count)]
     for gram in features @ features.T, features @ features[:7].T:
         page = gramtorch.heat_map(gram, names).html
-        topics = re.findall(r"<bdi>&lt;topic (\d)&gt;", page)
+        topics = re.findall(r"<bdi>&lt;topic (\d)&gt;", page.partition('<th scope="col"')[0])
         assert len(topics) == count
         assert sum(a != b for a, b in zip(topics, topics[1:], strict=False)) == 2  # noqa: RUF007
 
@@ -124,7 +158,7 @@ def test_results_show_in_a_notebook(subject):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_in_a_browser(subject, tmp_path):
-    gramtorch.explain(*subject, 3).save(file := tmp_path / "report.html")
+    gramtorch.explain(*subject, 5).save(file := tmp_path / "report.html")
 
     def browse(*flags):
         quiet = "--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"
@@ -138,4 +172,4 @@ def test_in_a_browser(subject, tmp_path):
     assert any(HOSTILE in "".join(word for word, _ in doc) for doc in Page(dom).docs)
     browse(f"--screenshot={tmp_path / 'page.png'}")
     red, _, blue = torch.from_numpy(imread(tmp_path / "page.png")).unbind(2)[:3]
-    assert (red - blue > 0.3).sum() > 200 < (blue - red > 0.3).sum()
+    assert (red - blue > 0.3).sum() > 200 < (blue - red > 0.1).sum()

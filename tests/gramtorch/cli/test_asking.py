@@ -36,8 +36,9 @@ def truth():
 
 @pytest.mark.parametrize("options", [[], ["--project", 32, "--storage", "bfloat16"]], ids=str)
 def test_index_then_query_and_select(options, truth):
+    step = "--score", "step", *options
     jsonl(Path("first.jsonl"), ROWS[:3]), jsonl(Path("more.jsonl"), ROWS[3:])
-    assert "has 3 documents" in run("index", "base", "first.jsonl", "--out", "i", *options)
+    assert "has 3 documents" in run("index", "base", "first.jsonl", "--out", "i", *step)
     assert "has 5 documents" in run("index", "base", "more.jsonl", "--out", "i")
     asked, cross = ("base", "i", "--queries", "q.txt"), truth[:5, 5:]
     output = run("query", *asked, "--out", "a.csv", "--report", "a.html")
