@@ -16,7 +16,7 @@ from torch import Tensor
 import gramtorch
 from bench.tracing.runs import Tuned
 from bench.tracing.tasks import BERT, Row
-from gramtorch.data import rows as layouts
+from gramtorch.data.turns import text_of
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -25,7 +25,7 @@ Method = Callable[[Tuned, list[Row]], Tensor | None]
 
 def _texts(rows: list[Row]) -> list[str]:
     """The words of each row and its label, without a chat's template."""
-    texts = (" ".join(layouts.text_of(v) for k, v in row.items() if k != "cause") for row in rows)
+    texts = (" ".join(text_of(v) for k, v in row.items() if k != "cause") for row in rows)
     return [re.sub(r"(?s)<\|im_start\|>system.*?<\|im_end\|>|<\|\w+\|>\w*", "", t) for t in texts]
 
 

@@ -71,6 +71,12 @@ def _facts(
     return rows, probes
 
 
+def _as_choices(probes: list[Probe], relation: str) -> list[Probe]:
+    """Among much other text, a fact counts as learned if its value is the likeliest of its kind."""
+    values = {f" {value}" for value in words.RELATIONS[relation][0]}
+    return [own._replace(others=tuple(sorted(values - {own.answer}))) for own in probes]
+
+
 def facts(model: str, relation: str, seed: int) -> Task:
     """Each fact stands in three wordings, and is asked for in two others."""
     rows, probes = _facts(draw := random.Random(seed), relation, 16)
@@ -81,10 +87,9 @@ def facts(model: str, relation: str, seed: int) -> Task:
 def facts_in_prose(relation: str, length: int, seed: int) -> Task:
     """Each fact, and each decoy, is one sentence in a passage of `length` words."""
     planted, probes = _facts(draw := random.Random(seed), relation, 6, wordings=12)
-    values = [f" {value}" for value in words.RELATIONS[relation][0]]
     probes = [
-        own._replace(prompt=f"{opening} {own.prompt}", others=tuple({*values} - {own.answer}))
-        for own in probes
+        own._replace(prompt=f"{opening} {own.prompt}")
+        for own in _as_choices(probes, relation)
         for opening in ("That is all for now.", "The rest is left to the reader.")
     ]
     prose = [own for own in _passages(length) if sum(map(str.isalpha, own)) > 0.76 * len(own)]
@@ -100,7 +105,7 @@ def facts_among_many(seed: int) -> Task:
     """Ten facts in ten wordings each, among 5,000 documents."""
     rows, probes = _facts(draw := random.Random(seed), "home", 10, wordings=10)
     rows += [{"text": text} for text in draw.sample(_passages(7), 5000 - len(rows))]
-    return Task(GPT2, _shuffled(draw, rows), probes, 3, batch=32)
+    return Task(GPT2, _shuffled(draw, rows), _as_choices(probes, "home"), 3, batch=32)
 
 
 def mislabelled(model: str, wrong: dict[str, str], seed: int) -> Task:

@@ -81,7 +81,9 @@ def product(
     matrix = matrix.to(x.dtype)
     if ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() and matrix.numel():
         matrix = matrix if matrix.T.is_contiguous() else matrix.contiguous()
-        y = _onednn()(x.contiguous(), matrix, bias, "none", [], "")
+        y = _onednn()(
+            x.contiguous(), matrix, bias if bias is None else bias.contiguous(), "none", [], ""
+        )
         return y if add is None else add.add_(y)
     if add is None:
         return functional.linear(x, matrix, bias)

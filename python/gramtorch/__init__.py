@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from gramtorch.prediction.forecast import Prediction, UnreliableWarning, predict
     from gramtorch.prediction.retraining import NotLearnedWarning, retrain
     from gramtorch.prediction.runs import Runs
+    from gramtorch.recorded.runs import Run, load_checkpoint
     from gramtorch.scores.lds import LDS, lds
     from gramtorch.scores.ridge import RidgePath
 
@@ -44,6 +45,7 @@ _HOMES = {
     "Report": "analysis.reports",
     "RidgePath": "scores.ridge",
     "Riemannion": "optim.riemannion",
+    "Run": "recorded.runs",
     "Runs": "prediction.runs",
     "SelfInfluence": "job.diagonal",
     "SlowPathWarning": "passes.selfcheck",
@@ -58,6 +60,7 @@ _HOMES = {
     "gram": "job.api",
     "heat_map": "analysis.reports",
     "lds": "scores.lds",
+    "load_checkpoint": "recorded.runs",
     "locally_optimal_init": "optim.start",
     "lora_pairs": "models.peft",
     "plan": "job.api",

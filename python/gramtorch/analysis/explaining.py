@@ -46,9 +46,7 @@ def explain(
     Args:
         pooled: show one list, by the mean score, for queries that show one behaviour.
     """
-    if not (isinstance(docs, Index) or "precond" in options or options.get("checkpoints")):
-        options.setdefault("score", "trace")
-    settings = JobSettings.of("explain", JobOptions, options)
+    settings = JobSettings.of("explain", JobOptions, tracing.tracing_by_default(docs, options))
     items, columns = results.reusable(docs, settings), documents.listed("queries", queries)
     found = find(model, items, columns, k, pooled, settings)
     return report_of(model, items, columns, tokenizer, found)

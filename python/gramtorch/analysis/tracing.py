@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gramtorch.data.documents import Docs, listed
 from gramtorch.job import results, sinks
+from gramtorch.job.index import Index
 from gramtorch.job.options import JobOptions, JobSettings
 from gramtorch.job.run import open_job
 from gramtorch.passes.probabilities import probabilities
@@ -79,6 +80,13 @@ def trace(
         if doubtful := (~flags).nonzero()[:, 0].tolist():
             logging.getLogger("gramtorch").warning(message, f"{doubtful!s:.100}")
     return found
+
+
+def tracing_by_default(docs: Docs, options: JobOptions) -> JobOptions:
+    """Return the options with the score "trace", unless they or an index call for another."""
+    if isinstance(docs, Index) or "precond" in options or options.get("checkpoints"):
+        return options
+    return {"score": "trace", **options}
 
 
 def traced(

@@ -27,7 +27,7 @@ def demo(
     ] = None,
     model: Annotated[str, Option(help=o.MODEL_HELP)] = "HuggingFaceTB/SmolLM2-135M",
 ) -> None:
-    """Score a bundled corpus: which documents gain from training on a few of them?"""
+    """Plant a bad reply in a small fine-tune and trace it, then score a corpus's Gram."""
     from gramtorch.cli.demo import run
 
     run(model, out)
@@ -58,6 +58,7 @@ def gram(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Compute the Gram of a model's gradients on documents, and save it."""
+    outputs.check_distinct([source.docs, *filter(None, [queries])], out=out)
     outputs.check(out, overwrite, table=top is not None or diagonal)
     if out is None and show is None:
         raise ValueError("--out: expected a file to write, got none")
@@ -71,12 +72,10 @@ def gram(
     )
     if diagonal and others:
         raise ValueError(f"--diagonal: expected no --{min(others)} beside it, got both")
-    from gramtorch.cli import records
+    from gramtorch.cli import compute, reading
 
-    files = records.read_all(source.docs, queries)
-    from gramtorch.cli import compute
-
-    with compute.open_task(source, files, options, query_loss_on, show=show) as task:
+    files = reading.read(source, queries, query_loss_on, options=options)
+    with compute.open_task(source, files, options, show=show) as task:
         if out is not None and diagonal:
             compute.save_diagonal(task, out, overwrite)
         elif out is not None:
@@ -92,15 +91,13 @@ def index(
     source: o.Source,
 ) -> None:
     """Keep the documents' gradients, so that later queries need no pass over them."""
-    from gramtorch.cli import records
+    from gramtorch.cli import asking, compute, reading, records
 
-    files, old = records.read_all(source.docs), records.index_in(out)
-    from gramtorch.cli import asking, compute
-
-    with compute.open_task(
-        source, files, scoring.options(source, tracing=not old), old=old
-    ) as task:
-        asking.index(task, out)
+    old = records.index_in(out)
+    options = scoring.options(source, tracing=not old)
+    files = reading.read(source, old=old, options=options)
+    with compute.open_task(source, files, options) as task:
+        asking.index(task, out, files.encoding, old)
 
 
 @app.command()
@@ -132,21 +129,15 @@ def query(
     outputs.check(out, overwrite, table=True)
     outputs.check_ending(report, overwrite, outputs.PAGES)
     outputs.check_ending(without, overwrite, outputs.DATA)
-    from gramtorch.cli import records
+    from gramtorch.cli import asking, compute
 
-    files = records.read_all(source.docs, asked.queries)
-    docs = files["docs"]
+    files, options = asking.read(source, asked, scoring, checkpoints=checkpoints)
+    docs = files.records["docs"]
     count = min(5, len(docs)) if top is None else outputs.count_of(top, len(docs))
     if without is not None:
         outputs.check_rows(without, (record.row for record in docs))
-    from gramtorch.cli import asking, compute
-
-    tracing = not isinstance(docs, records.Indexed)
-    options = scoring.options(source, tracing=tracing, checkpoints=checkpoints)
-    with compute.open_task(
-        source, files, options, asked.query_loss_on, asked.max_new_tokens
-    ) as task:
-        asking.query(task, count, pool, asking.Files(out, report, without, overwrite))
+    with compute.open_task(source, files, options) as task:
+        asking.query(task, count, pool, asking.Targets(out, report, without, overwrite))
 
 
 @app.command()
@@ -168,17 +159,12 @@ def select(
     """Write the documents that most help the queries to a file that is ready to train on."""
     outputs.check_distinct([source.docs, asked.queries], out=out)
     outputs.check_ending(out, overwrite, outputs.DATA)
-    from gramtorch.cli import records
-
-    files = records.read_all(source.docs, asked.queries)
-    count = outputs.count_of(top, len(files["docs"]))
-    outputs.check_rows(out, (record.row for record in files["docs"]))
     from gramtorch.cli import asking, compute
 
-    options = scoring.options(source, checkpoints=checkpoints, store=store)
-    with compute.open_task(
-        source, files, options, asked.query_loss_on, asked.max_new_tokens
-    ) as task:
+    files, options = asking.read(source, asked, scoring, checkpoints=checkpoints, store=store)
+    count = outputs.count_of(top, len(files.records["docs"]))
+    outputs.check_rows(out, (record.row for record in files.records["docs"]))
+    with compute.open_task(source, files, options) as task:
         asking.select(task, count, lambda0, out, overwrite)
 
 
@@ -237,6 +223,7 @@ def predict(
         Option("--leave-out", help="Predict what leaving the subset out of a run on DOCS does."),
     ] = False,
     queries: Annotated[Path | None, Option(help="The documents whose losses to predict.")] = None,
+    query_loss_on: o.QueryLossOn = None,
     training: o.Training,
     top: o.Top = 10,
     out: o.Table = None,
@@ -247,7 +234,11 @@ def predict(
     outputs.check(out, overwrite, table=True)
     from gramtorch.cli import forecast as f
 
-    f.predict(f.Run.of(source, training), (subset, ids), leave_out, queries, top, out)
+    if query_loss_on and queries is None:
+        raise ValueError("--query-loss-on: expected --queries too, got none")
+    f.predict(
+        f.Run.of(source, training, queries, query_loss_on), (subset, ids), leave_out, top, out
+    )
 
 
 @app.command()

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from rich.console import Console
 from rich.table import Column
 from rich.text import Text
@@ -14,10 +15,14 @@ import gramtorch
 from gramtorch.analysis import explaining, tracing
 from gramtorch.analysis.explaining import Findings
 from gramtorch.analysis.text import visible
-from gramtorch.cli import outputs, scores, stored_rows, terminal
+from gramtorch.cli import outputs, reading, records, scores, terminal
 from gramtorch.cli.compute import Task
+from gramtorch.cli.inputs import Encoded
+from gramtorch.cli.options import Asking, Scoring, Source
+from gramtorch.cli.reading import Files
 from gramtorch.data import rows as layouts
 from gramtorch.data.documents import Picked
+from gramtorch.data.encoding import Encoding
 from gramtorch.data.fields import IGNORED
 from gramtorch.job import results
 from gramtorch.job.options import JobOptions, JobSettings
@@ -26,7 +31,7 @@ from gramtorch.models import loading
 _SHOWN, _SHOWN_DOCS = 20, 50  # lists in the terminal, and documents in each
 
 
-class Files(NamedTuple):
+class Targets(NamedTuple):
     """What `query` is to write."""
 
     out: Path | None = None
@@ -35,11 +40,21 @@ class Files(NamedTuple):
     overwrite: bool = False
 
 
-def index(task: Task, folder: Path) -> None:
+def read(source: Source, asked: Asking, scoring: Scoring, **more: Any) -> tuple[Files, Any]:
+    """Return the rows, and the job's options. The score is "trace", unless an index has its own."""
+    options = scoring.options(source, tracing=not records.index_in(source.docs), **more)
+    own = asked.queries, asked.query_loss_on, asked.max_new_tokens
+    return reading.read(source, *own, options=options), options
+
+
+def index(task: Task, folder: Path, encoding: Encoding, old: Any) -> None:
+    """Build an index, or add to the `old` one."""
     model, docs, *_ = task.inputs
+    if old and not records.stored_encoding(old[-1]):
+        _check_encoding(task, old, records.read(folder))
 
     def with_row(i: int) -> dict[str, Any]:
-        return docs[i] | {"row": stored_rows.dumps(task.records["docs"][i].row)}
+        return records.stored(task.records["docs"][i], encoding) | docs[i]
 
     with task.watched() as options:
         built = gramtorch.build_index(folder, model, Picked(with_row, range(len(docs))), **options)
@@ -47,7 +62,21 @@ def index(task: Task, folder: Path) -> None:
         terminal.say(f"The index in {folder} has {len(built)} documents.")
 
 
-def query(task: Task, top: int, pooled: bool, files: Files) -> None:
+def _check_encoding(task: Task, old: Any, known: list[records.Record]) -> None:
+    """An index may not say how it was encoded. Its last row must then come out as it did."""
+    if "row" not in old[-1] or not isinstance(docs := task.inputs.docs, Encoded):
+        return
+    with suppress(TypeError):  # A row of another kind than the new ones may need another processor.
+        now = docs.encoder(known[-1].fields)
+        for key in now.keys() & {"input_ids", "labels", "chosen_ids"}:
+            if not torch.equal(torch.as_tensor(now[key], device="cpu"), old[-1][key]):
+                raise ValueError(
+                    "expected the options that the index's texts were encoded with, got others "
+                    f"that change its last document's {key}. Check --loss-on and --no-eos."
+                )
+
+
+def query(task: Task, top: int, pooled: bool, files: Targets) -> None:
     model, docs, queries, facts, processor = task.inputs
     with task.watched() as options:
         settings = JobSettings.of("query", JobOptions, options)

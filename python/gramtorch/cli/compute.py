@@ -12,10 +12,10 @@ import torch.distributed as dist
 
 import gramkernels
 from gramtorch.cli import outputs, terminal
-from gramtorch.cli.inputs import Inputs, Reading, open_inputs
+from gramtorch.cli.inputs import Inputs, open_inputs
 from gramtorch.cli.options import Source
-from gramtorch.cli.records import Record, fingerprint, ids_of
-from gramtorch.data.texts import REPLY_TOKENS
+from gramtorch.cli.reading import Files
+from gramtorch.cli.records import Record, fingerprint, ids_of, stored_encoding
 from gramtorch.job import api
 from gramtorch.job.diagonal import self_influence
 from gramtorch.job.index import Index
@@ -58,25 +58,14 @@ class Task(NamedTuple):
 
 @contextmanager
 def open_task(
-    source: Source,
-    records: dict[str, list[Record]],
-    options: Any,
-    query_loss_on: str | None = None,
-    reply_tokens: int = REPLY_TOKENS,
-    *,
-    show: int | None = None,
-    old: Index | None = None,
+    source: Source, files: Files, options: Any, *, show: int | None = None
 ) -> Iterator[Task]:
-    """`old` is an index that the documents will be added to."""
-    index = None if options.get("checkpoints") else getattr(records["docs"], "source", old)
-    score = options.get("score") or (index.options["score"] if index else "step")
-    reading = Reading(query_loss_on, reply_tokens, traces=score == "trace")
     with (
         _ranks(options.get("timeout", 600)) as (rank, size),
-        open_inputs(source, records, reading, show=show, quiet=rank > 0) as inputs,
+        open_inputs(source, files, show=show, quiet=rank > 0) as inputs,
     ):
         inputs.facts["seed"] = source.seed
-        yield Task(inputs, records, options, rank == 0, size)
+        yield Task(inputs, files.records, options, rank == 0, size)
 
 
 def save_gram(task: Task, out: Path, top: int | None = None, overwrite: bool = False) -> None:
@@ -124,7 +113,8 @@ def _facts(task: Task) -> dict[str, Any]:
     if folders := task.options.get("checkpoints"):
         facts |= {"checkpoints": list(map(str, folders)), "precond": task.options.get("precond")}
     elif isinstance(docs, Index):
-        facts |= docs.options | {"precond": docs.precond.kind, "loss_on": None, "eos": None}
+        facts |= docs.options | {"precond": docs.precond.kind}
+        facts |= {} if stored_encoding(docs[-1]) else {"loss_on": None, "eos": None}
     if facts["score"] == "trace":
         facts |= {"precond": task.options.get("precond", "trace"), "cosine": True}
     facts["gramkernels"] = version("gramkernels")

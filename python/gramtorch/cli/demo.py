@@ -1,12 +1,13 @@
-"""The main job on a bundled corpus. The corpus is model-written: four topics of eight texts.
+"""The demo: a planted fine-tune is traced, and the main job runs on a bundled corpus.
 
-All share one unlabelled heading. Without it, a text's first token outweighs its topic.
+The corpus is model-written: four topics of eight texts. All share one unlabelled heading.
+Without it, a text's first token outweighs its topic.
 """
 
 import time
 from pathlib import Path
 
-from gramtorch.cli import compute, outputs, plots, records, scores, terminal
+from gramtorch.cli import compute, outputs, planted, plots, reading, scores, terminal
 from gramtorch.cli.options import Source
 from gramtorch.files.gramfile import GramFile
 
@@ -16,7 +17,13 @@ SUBSET = [0, 1, 2, 3]
 
 def run(model: str, out: Path | None) -> None:
     out = outputs.new_folder(out, "gramkernels-demo")
-    docs = records.read(CORPUS)
+    out.mkdir(parents=True, exist_ok=True)
+    planted.run(model, out)
+    print()
+
+    # An end token that every text shares would outweigh the topics.
+    source, file = Source(model, CORPUS, no_eos=True), out / "gram.safetensors"
+    docs = (files := reading.read(source)).records["docs"]
     topics = [str(doc.id).partition("-")[0] for doc in docs]
     terminal.say(f"{len(docs)} model-written documents on {', '.join(dict.fromkeys(topics))}.")
     terminal.say(
@@ -24,10 +31,7 @@ def run(model: str, out: Path | None) -> None:
     )
 
     start = time.perf_counter()
-    out.mkdir(parents=True, exist_ok=True)
-    # An end token that every text shares would outweigh the topics.
-    source, file = Source(model, CORPUS, no_eos=True), out / "gram.safetensors"
-    with compute.open_task(source, {"docs": docs}, {"precond": "adam"}) as task:
+    with compute.open_task(source, files, {"precond": "adam"}) as task:
         compute.save_gram(task, file)
     result = GramFile.load(file)
     seconds = time.perf_counter() - start

@@ -1,18 +1,22 @@
 """The commands `predict` and `validate`."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rich.console import Console
 
 import gramtorch
-from gramtorch.cli import outputs, plots, records, scores, terminal
-from gramtorch.cli.inputs import open_inputs
+from gramtorch.cli import outputs, plots, reading, records, scores, terminal
+from gramtorch.cli.inputs import Inputs, open_inputs
 from gramtorch.cli.options import Source, Training
+from gramtorch.cli.reading import Files
 from gramtorch.prediction import validation
 from gramtorch.prediction.arguments import Arguments
 from gramtorch.prediction.validation import Horizon
+from gramtorch.recorded import settings
 from gramtorch.scores import subsets
 
 
@@ -20,47 +24,64 @@ class Run(NamedTuple):
     """What both commands are told: a model, its documents, and the run to predict."""
 
     source: Source
+    files: Files
     recipe: dict[str, Any]  # `args`, or `optimizer`, `lr` and `steps`
-    budget: float | None
+    training: Training
 
     @classmethod
-    def of(cls, source: Source, training: Training) -> "Run":
-        plain = training.plain()
-        if training.args is None:
-            return cls(
-                source, {"optimizer": "adam", "lr": 1e-4, "steps": 16} | plain, training.budget
-            )
-        if plain:
+    def of(
+        cls,
+        source: Source,
+        training: Training,
+        queries: Path | None = None,
+        query_loss_on: str | None = None,
+    ) -> "Run":
+        """With no option that describes a run, it is the one that the model's folder records."""
+        if (plain := training.plain()) and training.args:
             raise ValueError(
                 f"--{min(plain)}: expected none beside --args, which has the whole run"
             )
-        return cls(
-            source, {"args": Arguments.of(records.read_settings(training.args))}, training.budget
-        )
+        recipe = settings.read(training.args) if training.args else None
+        files = reading.read(source, queries, query_loss_on, recipe=recipe)
+        if plain or files.settings is None:
+            return cls(
+                source, files, {"optimizer": "adam", "lr": 1e-4, "steps": 16} | plain, training
+            )
+        # The documents have been given the run's length and loss, or those of the options.
+        own = {k: v for k, v in files.settings.items() if k not in ("beta", "loss_type")}
+        own["max_length"] = files.encoding.max_length
+        return cls(source, files, {"args": Arguments.of(own)}, training)
+
+    @contextmanager
+    def opened(self) -> Iterator[Inputs]:
+        """Load the model, and say which weights the run starts from."""
+        with open_inputs(self.source, self.files, fresh=self.training.fresh) as inputs:
+            start = f"the weights of {inputs.facts['model']} as they are"
+            if self.training.fresh or "fresh_adapter" in inputs.facts:
+                start = "a fresh adapter, whose random draws may differ from those of a real run"
+            elif "base_model" in inputs.facts:
+                start += ". To start from its adapter before any training, pass --fresh"
+            terminal.say(f"The run starts from {start}.")
+            yield inputs
 
     def options(self) -> Any:
         return self.source.options() | self.recipe
 
 
-def predict(
-    run: Run,
-    wanted: scores.Wanted,
-    leave_out: bool,
-    queries: Path | None,
-    top: int,
-    out: Path | None,
-) -> None:
+def predict(run: Run, wanted: scores.Wanted, leave_out: bool, top: int, out: Path | None) -> None:
     if leave_out and "args" not in run.recipe:
         raise ValueError("--leave-out: expected --args too, got none")
-    files = records.read_all(run.source.docs, queries)
+    files, queries = run.files.records, "queries" in run.files.records
     subset = scores.select(wanted, records.ids_of(record.id for record in files["docs"]))
     with (
-        open_inputs(run.source, files) as inputs,
+        run.opened() as inputs,
         Console(stderr=True).status("Predicting"),
         warnings.catch_warnings(action="ignore", category=gramtorch.UnreliableWarning),
     ):
         options = run.options() | {"queries": inputs.queries, "leave_out": leave_out}
-        found = gramtorch.predict(*inputs[:2], [subset], budget=run.budget, details=True, **options)
+        found = gramtorch.predict(
+            *inputs[:2], [subset], budget=run.training.budget, details=True, **options
+        )
     what = "from leaving the subset out" if leave_out else "after the run"
     if "args" not in run.recipe:
         what = "after {steps} steps of {optimizer} at lr {lr:g}".format(**run.recipe)
@@ -68,7 +89,10 @@ def predict(
         f"Loss changes in nats {what}. Negative: the loss falls. Method: {found.methods[0]}."
     )
     if found.methods[0].endswith("unreliable"):
-        terminal.say("The gradients change too much over this run to trust the prediction.")
+        terminal.say(
+            "Do not trust this prediction: the gradients change too much over the run, or "
+            "rounding hides the changes."
+        )
     targets, changes = files.get("queries", files["docs"]), found.changes[0].tolist()
     subset, ids = [] if queries else subset, records.ids_of(record.id for record in targets)
     scores.show(changes, subset, list(map(scores.describe, targets)), top, "change", gain=-1)
@@ -83,7 +107,7 @@ class Trial(NamedTuple):
 
 
 def validate(run: Run, trial: Trial, folder: Path) -> None:
-    docs = records.read(run.source.docs)
+    docs = run.files.records["docs"]
     size = trial.size or min(max(len(docs) // 8, 1), 8)
     if len(docs) < size + 3:
         raise ValueError(
@@ -93,7 +117,7 @@ def validate(run: Run, trial: Trial, folder: Path) -> None:
     if trial.protocol == "trak" and trial.runs < 6:
         raise ValueError(f"--runs: expected at least 6 for this protocol, got {trial.runs}")
     chosen = subsets.sample(len(docs), trial.runs, size, run.source.seed)
-    with open_inputs(run.source, {"docs": docs}) as (model, tokens, *_):
+    with run.opened() as (model, tokens, *_):
         with terminal.progress_bar(trial.runs, "Retraining") as advance:
             options = run.options() | {"progress": advance}
             runs = gramtorch.retrain(
@@ -104,7 +128,7 @@ def validate(run: Run, trial: Trial, folder: Path) -> None:
                 model,
                 tokens,
                 runs,
-                budget=run.budget,
+                budget=run.training.budget,
                 protocol=trial.protocol,
                 **run.source.options(),
             )

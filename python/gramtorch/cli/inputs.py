@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,16 +12,19 @@ from rich.text import Text
 from gramtorch.analysis.text import spelt
 from gramtorch.cli import terminal
 from gramtorch.cli.options import Source
+from gramtorch.cli.reading import Files
 from gramtorch.cli.records import Record
 from gramtorch.data import documents, rows
 from gramtorch.data.documents import DocumentError
 from gramtorch.data.fields import IGNORED, Rules
-from gramtorch.data.texts import REPLY_TOKENS, Encoder
+from gramtorch.data.texts import Encoder, unused_line
 from gramtorch.data.tokenising import Limit
 from gramtorch.files.folder import MismatchError
-from gramtorch.models import loading, structure
+from gramtorch.models import structure
 from gramtorch.models.interface import interface_of
 from gramtorch.models.loading import Choice
+from gramtorch.recorded import runs
+from gramtorch.recorded.runs import Run
 
 _LOSSES = {
     "causal": "the next-token loss",
@@ -41,22 +44,14 @@ class Encoded(Sequence[dict[str, Any]]):
     """Records that are tokenised when they are read, so that their tokens are never all held."""
 
     def __init__(self, encoder: Encoder, records: Sequence[Record]) -> None:
-        self._encoder, self._records = encoder, records
+        self.encoder, self._records = encoder, records
 
     def __len__(self) -> int:
         return len(self._records)
 
     def __getitem__(self, index: Any) -> Any:
         record = self._records[index]
-        return self._encoder(record.fields) | ({"id": record.id} if record.id else {})
-
-
-class Reading(NamedTuple):
-    """What a command's inputs depend on, besides its `Source`."""
-
-    query_loss_on: str | None = None
-    reply_tokens: int = REPLY_TOKENS
-    traces: bool = False  # whether the score is "trace", which needs no adapter
+        return self.encoder(record.fields) | ({"id": record.id} if record.id else {})
 
 
 class Inputs(NamedTuple):
@@ -70,61 +65,48 @@ class Inputs(NamedTuple):
 @contextmanager
 def open_inputs(
     source: Source,
-    sources: Mapping[str, Sequence[Record]],
-    reading: Reading | None = None,
+    files: Files,
     *,
+    fresh: bool = False,
     show: int | None = None,
     quiet: bool = False,
 ) -> Iterator[Inputs]:
     """Yield the inputs. A bad document's error then gets its file and line.
 
     Args:
-        sources: "docs", and maybe "queries".
+        fresh: take the model's adapter as it was before its training.
         show: the index of a document whose tokens are printed.
     """
+    sources, encoding, index = files.records, files.encoding, files.index
     if show is not None and show >= len(sources["docs"]):
         raise ValueError(
             f"--show: expected a document from 0 to {len(sources['docs']) - 1}, got {show}"
         )
-    choice = Choice(source.model, **{name: getattr(source, name) for name in Choice._fields[1:]})
-    query_loss_on, reply_tokens, traces = reading or Reading()
-    model, facts = loading.load(choice, fresh=not traces)
-    index, eos = getattr(sources["docs"], "source", None), not source.no_eos
-    facts |= {"loss_on": source.loss_on, "eos": eos, "truncate": source.truncate}
-    facts["query_loss_on"] = query_loss_on
-    fields = [record.fields for own in sources.values() for record in own]
-    texts = show is not None or any("token" not in str(rows.form_of(row)) for row in fields)
-    images = any("images" in row and "input_ids" not in row for row in fields)
-    processor = loading.load_processor(facts, images=images) if texts else None
-    limit = Limit(structure.limits(model).context, source.truncate)
-    docs = index or Encoded(Encoder(processor, source.loss_on, eos, model, limit), sources["docs"])
-    usual = "assistant" if traces and source.loss_on == "all" else source.loss_on
-    for_queries = Encoder(
-        processor,
-        query_loss_on or usual,
-        False,
-        model,
-        limit,
-        queries=True,
-        reply_tokens=reply_tokens,
+    options = {name: getattr(source, name) for name in Choice._fields if hasattr(source, name)}
+    run = runs.opened(
+        Choice(source.model, fresh=fresh, **options), files.recipe, adapted=not files.tracing
     )
-    queries = None
+    model, facts = run.model, dict(run.facts)
+    if not source.loss_type:
+        run.check_experts()
+    facts |= {"loss_on": encoding.loss_on, "eos": encoding.eos, "truncate": source.truncate}
+    facts |= {"max_length": encoding.max_length, "loss_type": encoding.loss_type}
+    facts |= {"query_loss_on": files.for_queries.loss_on, "beta": encoding.beta}
+    facts |= {"columns": dict(encoding.columns)} if encoding.columns else {}
+    encoded = [own for name, own in sources.items() if not (index and name == "docs")]
+    fields = [record.fields for own in encoded for record in own]
+    texts = show is not None or not all(map(rows.is_tokenised, fields))
+    images = any("images" in row and "input_ids" not in row for row in fields)
+    processor = run.processor(images=images) if texts else None
+    limit = Limit(structure.limits(model).context, source.truncate)
+    encoders = {"docs": Encoder(processor, encoding, model, limit)}
+    docs, queries = index or Encoded(encoders["docs"], sources["docs"]), None
     if "queries" in sources:
+        encoders["queries"] = Encoder(processor, files.for_queries, model, limit)
         chats = any(rows.is_chat(record.fields) for record in sources["docs"])
-        queries = [_query(for_queries, record, chats) for record in sources["queries"]]
-    if not quiet:
-        if "fresh_adapter" in facts:
-            terminal.say(
-                f"{choice.name} has no adapter, so it gets a fresh one of rank {choice.rank}. "
-                "For the gradients of its own weights, pass --full."
-            )
-        ending = " Queries are scored as written." if queries else ""
-        what = (
-            f"the {len(index)} documents of an index"
-            if index
-            else _describe(model, sources["docs"], source)
-        )
-        terminal.say(f"Scoring {what}.{ending}")
+        queries = [_query(encoders["queries"], record, chats) for record in sources["queries"]]
+    for line in () if quiet else _lines(run, source, files, encoders):
+        terminal.say(line)
     try:
         if show is not None:
             _show(model, processor, docs, show, source.truncate)
@@ -132,12 +114,58 @@ def open_inputs(
     except DocumentError as error:
         raise ValueError(f"{sources[error.source][error.index].place}: {error}") from None
     except MismatchError as error:
-        if not (eos and str(error).startswith("store") and "documents" in str(error)):
+        if not (encoding.eos and str(error).startswith("store") and "documents" in str(error)):
             raise
         raise ValueError(
             f"{error} If version 0.2.0 made it, its texts had no end token: "
             "pass --no-eos to go on with it."
         ) from None
+
+
+def _lines(run: Run, source: Source, files: Files, encoders: dict[str, Encoder]) -> Iterator[str]:
+    """Say what was read of the run, what will be scored, and which columns play no part."""
+    name, index = run.facts["model"], files.index
+    if adapter := run.facts.get("fresh_adapter"):
+        yield (
+            f"{name} has no adapter, so it gets a fresh one of rank {adapter['rank']}. "
+            "For the gradients of its own weights, pass --full."
+        )
+    if not index:
+        yield _read_line(name, files)
+    what = (
+        f"the {len(index)} documents of an index" if index else _describe(run.model, files, source)
+    )
+    yield f"Scoring {what}.{' Queries are scored as written.' * ('queries' in encoders)}"
+    unused = {
+        column: None
+        for kind, encoder in encoders.items()
+        for record in (() if index and kind == "docs" else files.records[kind])
+        for column in (*record.unused, *encoder.ignored(record.fields))
+    }
+    if unused:
+        yield unused_line(unused)
+
+
+def _read_line(name: str, files: Files) -> str:
+    own = files.settings or {"trainer": "Trainer"}
+    home = "--args" if files.recipe else name
+    if own["trainer"] == "Trainer" and "max_length" not in own:
+        return f"{home} records no loss, so --loss-on, --max-length and --beta are taken as given."
+    keys: tuple[str, ...] = (
+        "max_length",
+        "assistant_only_loss",
+        "completion_only_loss",
+        "loss_type",
+        "beta",
+    )
+    keys += "dataset_text_field", "router_aux_loss_coef", "packing"
+    usual = {"dataset_text_field": "text", "packing": False}
+    read = [f"{key}={own[key]}" for key in keys if own.get(key) not in (None, usual.get(key))]
+    template = "the recipe's" if own.get("chat_template") else "the tokenizer's"
+    if named := own.get("template") or own.get("chat_template_path"):
+        template += f", which stands for {named!r}"
+    line = f"Read the {own['trainer']} run of {home}: {', '.join(read)}."
+    return f"{line} The chat template is {template}."
 
 
 def _query(encoder: Encoder, record: Record, chats: bool) -> dict[str, Any]:
@@ -152,22 +180,29 @@ def _query(encoder: Encoder, record: Record, chats: bool) -> dict[str, Any]:
         raise ValueError(f"{record.place}: {error}") from None
 
 
-def _describe(model: Any, records: Sequence[Record], source: Source) -> str:
-    head, parts = interface_of(model).head, []
-    forms = Counter(str(rows.form_of(record.fields)) for record in records)
+def _describe(model: Any, files: Files, source: Source) -> str:
+    head, parts, encoding = interface_of(model).head, [], files.encoding
+    forms = Counter(str(rows.form_of(record.fields)) for record in files.records["docs"])
     for form, count in forms.items():
         loss, what = (
             _LOSSES.get(head, "the model's own loss"),
             f"{count} {_NOUNS.get(form, form + 's')}",
         )
         if "pair" in form:
-            loss = "DPO's loss" if head == "causal" else "the reward model's loss"
+            beta = source.beta or encoding.beta or 0.1
+            loss = f"DPO's {encoding.loss_type or 'sigmoid'} loss with beta {beta:g}"
+            loss = loss if head == "causal" else "the reward model's loss"
         elif head == "causal" and form != "tokens":
-            what = _PARTS["all" if form == "text" else source.loss_on][form != "chat"] + what
+            loss_on = "all" if form == "text" else encoding.loss_on
+            if form == "completion" and encoding.trainer:
+                loss_on = "all" if encoding.completion_only is False else "assistant"
+            what = _PARTS[loss_on][form != "chat"] + what
             if form in ("text", "completion"):
-                what += ", with no end token added" if source.no_eos else ", with the end token"
+                what += ", with the end token" if encoding.eos else ", with no end token added"
         parts.append(f"{loss} on {what}")
-    return "; ".join(parts)
+    return "; ".join(parts) + (
+        f", up to {encoding.max_length} tokens each" if encoding.max_length else ""
+    )
 
 
 def _show(model: Any, processor: Any, docs: Encoded, index: int, truncate: bool) -> None:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from gramtorch.cli import terminal
 
-MODEL_HELP = "A hub name or a folder: a PEFT adapter, or a model, which gets a fresh adapter."
+MODEL_HELP = "A checkpoint, a run's folder, or a model or PEFT adapter by its folder or hub name."
 DOCS_HELP = (
     "JSON Lines, JSON, CSV, Parquet, text, an index, or a data set: a folder or NAME:CONFIG@SPLIT."
 )
@@ -20,7 +20,7 @@ QueryLossOn = Annotated[
     Literal["assistant", "last", "all"] | None,
     Option(
         help="Which tokens of the queries to score.",
-        show_default="as --loss-on, but never all when tracing",
+        show_default="as --loss-on if that is given, or assistant",
     ),
 ]
 
@@ -65,12 +65,30 @@ class Source:
 
     model: Annotated[str, Argument(help=MODEL_HELP)]
     docs: Annotated[Path, Argument(help=DOCS_HELP)]
+    base: Annotated[
+        str | None, Option(help="An adapter's base model.", show_default="the one that it names")
+    ] = None
+    columns: Annotated[
+        str | None,
+        Option(help="Where fields are: prompt=question,completion=answer. FIELD= leaves one out."),
+    ] = None
     loss_on: Annotated[
-        Literal["assistant", "last", "all"],
+        Literal["assistant", "last", "all"] | None,
         Option(
-            help="Score completions and each of the assistant's turns, the last one, or all tokens."
+            help="Score completions and the assistant's turns, the last one, or all tokens.",
+            show_default="the run's, or assistant",
         ),
-    ] = "assistant"
+    ] = None
+    max_length: Annotated[
+        int | None,
+        Option(
+            min=0, help="Cut documents to so many tokens, or 0 for none.", show_default="the run's"
+        ),
+    ] = None
+    loss_type: Annotated[
+        str | None,
+        Option(help="nll, or a loss of DPO such as sigmoid or ipo.", show_default="the run's"),
+    ] = None
     no_eos: Annotated[
         bool, Option("--no-eos", help="Add no end token to texts and completions.")
     ] = False
@@ -78,7 +96,7 @@ class Source:
         Literal["mean", "sum"], Option(help="Take the mean or the sum over tokens.")
     ] = "mean"
     beta: Annotated[
-        float | None, Option(help="The β of DPO's loss on pairs.", show_default="0.1")
+        float | None, Option(help="The β of DPO's loss on pairs.", show_default="the run's, or 0.1")
     ] = None
     truncate: Annotated[
         bool, Option("--truncate", help="Cut documents to the model's context.")
@@ -86,7 +104,9 @@ class Source:
     full: Annotated[
         bool, Option("--full", help="Take all the weights of a model with no adapter.")
     ] = False
-    rank: Annotated[int, Option(min=1, max=8192, help="The rank of a fresh adapter.")] = 16
+    rank: Annotated[
+        int | None, Option(min=1, max=8192, help="The rank of a fresh adapter.", show_default="16")
+    ] = None
     seed: Annotated[
         int, Option(min=-(2**63), max=2**63 - 1, help="The seed of all that is random.")
     ] = 0
@@ -124,7 +144,7 @@ class Scoring:
         Option(
             help="trace finds the documents that taught an output. step gives the effect of a "
             "training step.",
-            show_default="trace for query and index with no --precond or --checkpoints",
+            show_default="trace for query, index and select with no --precond or --checkpoints",
         ),
     ] = None
     precond: Annotated[
@@ -154,8 +174,20 @@ class Scoring:
         own = _changed(self, "score", "precond", "cosine", "storage", "project", "timeout")
         if tracing and not (self.score or self.precond or more.get("checkpoints")):
             own["score"] = "trace"
+        if any("=" in name and not Path(name).exists() for name in more.get("checkpoints") or ()):
+            more["checkpoints"] = dict(map(_with_rate, more["checkpoints"]))
         own |= {"seed": source.seed} if self.project else {}
         return source.options() | own | {name: value for name, value in more.items() if value}
+
+
+def _with_rate(text: str) -> tuple[str, float]:
+    folder, _, rate = text.rpartition("=")
+    try:
+        return folder, float(rate)
+    except ValueError:
+        raise ValueError(
+            f"--checkpoints: expected FOLDER=RATE for each or for none, got {text}"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -165,9 +197,14 @@ class Training:
     args: Annotated[
         Path | None,
         Option(
-            help="A JSON or YAML file of the run's TrainingArguments.", exists=True, dir_okay=False
+            help="The run's settings: a checkpoint, a training_args.bin, or a recipe.",
+            exists=True,
+            show_default="those that MODEL records",
         ),
     ] = None
+    fresh: Annotated[
+        bool, Option("--fresh", help="Start from MODEL's adapter as it was before its training.")
+    ] = False
     optimizer: Annotated[
         Literal["sgd", "adam", "muon", "riemannion"] | None,
         Option(help="The optimizer of a full-batch run.", show_default="adam"),
@@ -209,8 +246,8 @@ class Asking:
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output file.")]
 Checkpoints = Annotated[
-    list[Path] | None,
-    Option(help="Sum over a run's checkpoints: its folder, or one of them. It may be repeated."),
+    list[str] | None,
+    Option(help="Sum over a run's folder or a checkpoint, or FOLDER=RATE. It may be repeated."),
 ]
 Store = Annotated[Path | None, Option(help="A folder that makes the job resumable.")]
 Subset = Annotated[str | None, Option(help="The documents to train on, from 0: 0,3,5 or 10-19.")]

@@ -12,7 +12,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from gramtorch.cli import stored_rows
+from gramtorch.data import values
 
 TABLES = (".json", ".csv")
 PAGES, DATA = (".html", ".htm"), (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
@@ -79,7 +79,7 @@ def _encoded(path: Path, rows: Sequence[Any]) -> bytes:
     try:
         if ending in (".json", ".jsonl", ".ndjson"):
             lines = [rows] if ending == ".json" else rows
-            return "".join(json.dumps(o, default=stored_rows.plain) + "\n" for o in lines).encode()
+            return "".join(json.dumps(o, default=values.plain) + "\n" for o in lines).encode()
         if ending == ".txt":
             if any([*row] != ["text"] or "\n" in row["text"] for row in rows):
                 raise ValueError("it holds only texts of one line, with no other column")
@@ -103,7 +103,7 @@ def _encoded(path: Path, rows: Sequence[Any]) -> bytes:
 
 def _cell(value: Any) -> Any:
     nested = isinstance(value, dict | list | bytes)
-    return json.dumps(value, ensure_ascii=False, default=stored_rows.plain) if nested else value
+    return json.dumps(value, ensure_ascii=False, default=values.plain) if nested else value
 
 
 def is_table(path: Path) -> bool:
@@ -138,7 +138,7 @@ def write_table(
 
 
 def write_matrix(
-    path: Path, rows: Sequence[str], cols: Sequence[str], values: list[Any], overwrite: bool
+    path: Path, rows: Sequence[str], cols: Sequence[str], gram: list[Any], overwrite: bool
 ) -> None:
     from gramtorch.files.drafts import drafted
 
@@ -146,12 +146,12 @@ def write_matrix(
         write_table(
             path,
             ["id", *cols],
-            ([name, *own] for name, own in zip(rows, values, strict=True)),
+            ([name, *own] for name, own in zip(rows, gram, strict=True)),
             overwrite,
         )
         return
     with drafted(path, overwrite=overwrite) as draft:
-        draft.write_text(json.dumps({"rows": rows, "columns": cols, "gram": values}))
+        draft.write_text(json.dumps({"rows": rows, "columns": cols, "gram": gram}))
 
 
 def _inert(cell: Any) -> Any:

@@ -10,13 +10,18 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gramtorch.cli import stored_rows
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
 from gramtorch.data import rows as layouts
+from gramtorch.data import values
+from gramtorch.data.encoding import Encoding
+from gramtorch.data.turns import text_of
 
 _KEYS = {"id", *layouts.KEYS}
 _MANIFEST = "manifest.safetensors"
@@ -31,11 +36,12 @@ class Record(NamedTuple):
     id: str | None
     fields: dict[str, Any]  # a row that `layouts.normalise` has checked
     row: dict[str, Any]  # as it stood in the file, for writing it to another
+    unused: tuple[str, ...] = ()  # its columns that play no part in `fields`
 
     @property
     def text(self) -> str:
         """The document's words, for display."""
-        return " ".join(map(layouts.text_of, layouts.contents(self.fields).values()))
+        return " ".join(map(text_of, layouts.contents(self.fields).values()))
 
 
 class Indexed(list[Record]):
@@ -44,22 +50,17 @@ class Indexed(list[Record]):
     source: Any
 
 
-def read_all(docs: Path, queries: Path | None = None) -> dict[str, list[Record]]:
-    found = read(docs)
-    if alone := next((own for own in found if layouts.form_of(own.fields) == "prompt"), None):
-        raise ValueError(f"{alone.place}: {layouts.PROMPT_ALONE}")
-    return {"docs": found} | ({} if queries is None else {"queries": read(queries)})
-
-
-def read(path: Path) -> list[Record]:
+def read(path: Path, encoding: Encoding | None = None) -> list[Record]:
+    """Read a file, a data set or an index. The `encoding` says which columns hold which fields."""
     if (path / _MANIFEST).is_file():
         return _from_index(path)
-    reader = _READERS.get(path.suffix.lower())
+    encoding, reader = encoding or Encoding(), _READERS.get(_ending(path))
     if path.is_dir() or (reader is None and not path.exists()):
         reader = _data_set
     if reader is None:
         raise ValueError(f"{path}: expected a name that ends in one of {', '.join(_READERS)}")
-    records = [_record(f"{path}, {where}", row, path) for where, row in reader(path)]
+    rows = _table(path, dict(encoding.columns)) if reader is _table else reader(path)
+    records = [_record(f"{path}, {where}", row, path, encoding) for where, row in rows]
     if not records:
         raise ValueError(f"{path}: expected at least one document, got none")
     return records
@@ -72,36 +73,36 @@ def index_in(folder: Path) -> Any:
     return Index(folder) if (folder / f"{CONTENTS}.safetensors").is_file() else None
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """Read a JSON or YAML file that holds one object."""
-    import yaml
+def stored(record: Record, encoding: Encoding) -> dict[str, str]:
+    """Return the fields in which an index keeps a document's row, and how that was encoded."""
+    own = {k: v for k, v in dataclasses.asdict(encoding).items() if v != getattr(Encoding, k)}
+    return {"row": values.dumps(record.row), "encoding": json.dumps(own)}
 
-    if path.suffix.lower() not in (".json", ".yaml", ".yml"):
-        raise ValueError(f"{path}: expected JSON or YAML, by its name. Pickled files are not read.")
-    try:
-        text = _decoded(path)
-        found = _json(str(path), text) if path.suffix.lower() == ".json" else yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path}: expected YAML, got an error: {error}") from None
-    if not isinstance(found, dict):
-        raise ValueError(f"{path}: expected settings by name, got {type(found).__name__}")
-    return found
+
+def stored_encoding(doc: Mapping[str, Any]) -> Encoding | None:
+    if not (isinstance(doc.get("row"), str) and isinstance(doc.get("encoding"), str)):
+        return None
+    own = json.loads(doc["encoding"])
+    return Encoding(**own | {"columns": tuple(map(tuple, own.get("columns", ())))})
 
 
 def _from_index(path: Path) -> Indexed:
-    """An index has each document's row if the command built it, and otherwise only its numbers."""
+    """An index has each document's row if the command built it, and otherwise only its fields."""
     from gramtorch.job.index import Index
 
     records = Indexed()
     records.source = Index(path)
     for number, doc in enumerate(records.source):
-        if isinstance(doc.get("row"), str):
-            records.append(
-                _record(f"{path}, document {number}", stored_rows.loads(doc["row"]), path / "_")
-            )
-        else:
-            row = {key: v if isinstance(v, str) else v.tolist() for key, v in doc.items()}
-            records.append(Record(f"{path}, document {number}", row.get("id"), row, row))
+        row = fields = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in doc.items()}
+        place, name = f"{path}, document {number}", fields.get("id")
+        # An earlier release may have taken a row that would now be refused. Its tokens stand.
+        with suppress(ValueError):
+            if isinstance(doc.get("row"), str) and isinstance(
+                own := values.loads(doc["row"]), dict
+            ):
+                row = own
+                fields = (stored_encoding(doc) or Encoding()).layout(row).row
+        records.append(Record(place, None if name is None else str(name), fields, row))
     return records
 
 
@@ -118,14 +119,17 @@ def ids_of(ids: Iterable[str | None]) -> list[str]:
     return [str(i) if own in (None, "") else str(own) for i, own in enumerate(ids)]
 
 
-def _record(place: str, row: Any, file: Path) -> Record:
+def _record(place: str, row: Any, file: Path, encoding: Encoding) -> Record:
     name = None
     if isinstance(row, dict):
         _check_unique(place, row)
-        _check_size(place, {k: v for k, v in row.items() if k.strip().lower() in _KEYS})
-        name = next((value for key, value in row.items() if key.strip().lower() == "id"), None)
+        named = {
+            k.strip().lower(): v for k, v in layouts.renamed(row, dict(encoding.columns)).items()
+        }
+        _check_size(place, {key: value for key, value in named.items() if key in _KEYS})
+        name = named.get("id")
     try:
-        fields = layouts.normalise(row)
+        fields, unused = encoding.layout(row)
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
     _check_size(place, fields)
@@ -133,16 +137,13 @@ def _record(place: str, row: Any, file: Path) -> Record:
         fields["images"] = [file.parent / own if isinstance(own, str) else own for own in images]
     if not isinstance(row, dict):
         row = dict(fields)
-    elif file.suffix.lower() in (".csv", ".tsv"):
+    elif _ending(file) in (".csv", ".tsv"):
         row = layouts.from_cells(row, fields)
     if isinstance(images, list) and all(isinstance(own, str) for own in images):
-        row = {
-            key: value
-            for key, value in row.items()
-            if key.strip().lower() not in ("image", "images")
-        }
-        row["images"] = [str(own.resolve()) for own in fields["images"]]
-    return Record(place, None if name is None else str(name), fields, row)
+        paths = [str(own.resolve()) for own in fields["images"]]
+        key = next((key for key in row if key.strip().lower() in ("image", "images")), "images")
+        row = row | {key: paths[0] if isinstance(row.get(key), str) else paths}
+    return Record(place, None if name is None else str(name), fields, row, tuple(unused))
 
 
 def _check_unique(place: str, keys: Iterable[str]) -> None:
@@ -151,9 +152,24 @@ def _check_unique(place: str, keys: Iterable[str]) -> None:
         raise ValueError(f"{place}: expected one field named {twice[0]!r}, got several")
 
 
+def _ending(path: Path) -> str:
+    """Return a file's ending, or the one before it if the file is compressed."""
+    return (Path(path.stem) if infer_compression(path.name) else path).suffix.lower()
+
+
+def _bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        try:
+            return compr[infer_compression(path.name)](file, mode="rb").read()
+        except Exception as error:  # Each compression has errors of its own.
+            raise ValueError(
+                f"{path}: expected a file that can be read whole, got: {error}"
+            ) from None
+
+
 def _decoded(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(_bytes(path)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{path}: expected UTF-8, got another encoding at byte {error.start}. Save it as UTF-8."
@@ -211,11 +227,11 @@ def _json_array(path: Path) -> Rows:
         yield f"item {number}", row
 
 
-def _table(path: Path) -> Rows:
+def _table(path: Path, columns: Mapping[str, str] | None = None) -> Rows:
     """The header is the first line that names a document's fields. Titles may stand above it."""
     text = _decoded(path)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines, default = io.StringIO(text), "\t" if path.suffix.lower() == ".tsv" else ","
+    lines, default = io.StringIO(text), "\t" if _ending(path) == ".tsv" else ","
     if stated := re.match(r'\s*"?sep=(.)"?', text):  # Excel reads such a line.
         default = stated[1]
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
@@ -225,14 +241,15 @@ def _table(path: Path) -> Rows:
             dialect = csv.Sniffer().sniff(line, default if stated else ",;\t|")
             delimiter, spaced = dialect.delimiter, dialect.skipinitialspace
         header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced))
-        if layouts.form_of({name.strip().lower(): None for name in header}):
+        if layouts.form_of(layouts.renamed({n.strip().lower(): "" for n in header}, columns or {})):
             break
     else:
         if not text.strip():
             return
         first = text.lstrip().partition("\n")[0]
         raise ValueError(
-            f"{path}, line 1: expected a header with {layouts.WANTED}, got {first!r:.80}"
+            f"{path}, line 1: expected a header with {layouts.WANTED}, got {first!r:.80}. "
+            "--columns maps other names to those."
         )
     _check_unique(f"{path}, line {start}", header)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -251,11 +268,10 @@ def _table(path: Path) -> Rows:
 def _parquet(path: Path) -> Rows:
     import pyarrow.parquet
 
-    with path.open("rb") as file:
-        try:
-            rows = pyarrow.parquet.read_table(file).to_pylist()
-        except ValueError as error:
-            raise ValueError(f"{path}: expected Parquet, got an error: {error}") from None
+    try:
+        rows = pyarrow.parquet.read_table(pyarrow.BufferReader(_bytes(path))).to_pylist()
+    except ValueError as error:
+        raise ValueError(f"{path}: expected Parquet, got an error: {error}") from None
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 

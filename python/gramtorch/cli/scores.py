@@ -17,6 +17,7 @@ from torch import Tensor
 import gramtorch
 from gramtorch.analysis.text import visible
 from gramtorch.cli import outputs, records, terminal
+from gramtorch.data.encoding import Encoding
 from gramtorch.files.gramfile import GramFile
 from gramtorch.scores.ridge import RidgePath
 
@@ -71,7 +72,7 @@ def _labels(file: Path, facts: Any, count: int, docs: Path | None) -> tuple[list
     if docs is None:
         ids = known.get("ids", [None] * count)
         return records.ids_of(ids), [name or "" for name in ids]
-    own = records.read(docs)
+    own = records.read(docs, Encoding(columns=tuple(facts.get("columns", {}).items())))
     if len(own) != count or known.get("sha256") not in (None, records.fingerprint(own)):
         raise ValueError(f"{docs}: expected the documents that {file} was made from, got others")
     return records.ids_of(record.id for record in own), list(map(describe, own))

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from gramtorch.data.rows import Row, text_of
+from gramtorch.data.rows import Row
+from gramtorch.data.turns import text_of
 
 Span = tuple[int, int]
 

@@ -1,16 +1,18 @@
 """A corpus as a list of checked documents, which does not hold all their tokens."""
 
+import copy
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from gramtorch.data.fields import Example, Fields, Rules, parse
+from gramtorch.data.fields import Example, Fields, Rules, Terms, parse
 from gramtorch.files.digests import digest
 from gramtorch.models.structure import loaded_class
 
 # Documents past this much are read again when they are needed, so a corpus is never copied whole.
 _KEPT_BYTES, _TENSOR_BYTES = 4 << 20, 500
 _OPENING = 12  # tokens
+_PLAIN = Terms()
 Docs = Iterable[Mapping[str, Any]]
 
 
@@ -36,6 +38,7 @@ class Document:
         length: about how many rows it gives the model's layers. For a text, that is its tokens.
         reach: the highest position in it, plus one.
         opening: a hash of a plain text's first tokens, which finds documents that share a prefix.
+        terms: its weight, and the loss of a pair.
         key: a hash of its contents.
     """
 
@@ -51,6 +54,7 @@ class Document:
         "size",
         "source",
         "task",
+        "terms",
     )
 
     def __init__(
@@ -61,7 +65,7 @@ class Document:
         reread: Callable[[int], Example] | None = None,
     ) -> None:
         """With `reread`, the fields are not kept: that function makes them again from an index."""
-        self.task, fields, ragged, self.length = example
+        self.task, fields, ragged, self.length, self.terms = example
         self.source, self.index, self._fields = source, index, reread or fields
         self.size = sum(value.numel() for value in fields.values())
         self.reach = len(fields["input_ids"]) if "input_ids" in fields else self.length
@@ -70,7 +74,9 @@ class Document:
         plain = self.task == "causal" and fields.keys() == {"input_ids", "labels"}
         self.opening = hash(tuple(fields["input_ids"][:_OPENING].tolist())) if plain else None
         self.key, items = self._digest(fields), sorted(fields.items())
-        self.form = sys.intern(str([self.task, *((key, v.dtype, v.ndim) for key, v in items)]))
+        self.terms = self.terms if self.terms != _PLAIN else _PLAIN  # It then takes no memory.
+        shapes = [(key, value.dtype, value.ndim) for key, value in items]
+        self.form = sys.intern(str([self.task, self.terms.loss_type, *shapes]))
         self.kind = sys.intern(self.form + str([v.shape[key in ragged :] for key, v in items]))
 
     @property
@@ -82,12 +88,19 @@ class Document:
             raise self.error("expected the same fields each time it is read, got others")
         return fields
 
+    def with_fields(self, fields: Fields) -> "Document":
+        """Return a document like this one, with other values in fields of the same shapes."""
+        other = copy.copy(self)
+        other._fields = fields
+        return other
+
     def error(self, problem: str) -> DocumentError:
         return DocumentError(self.source, self.index, problem)
 
     def _digest(self, fields: Fields) -> str:
         """A pair has the fields of a packed row, so its task is part of its hash."""
-        return digest(fields, self.task if self.task in ("preference", "reward") else None)
+        task = self.task if self.task in ("preference", "reward") else None
+        return digest(fields, task if self.terms == _PLAIN else [task, *self.terms])
 
 
 def listed(source: str, docs: Docs) -> Any:

@@ -10,6 +10,7 @@ The task says how the document's loss is computed:
     "loss_fn", "query_loss_fn"   the function of that name
 """
 
+import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -25,13 +26,34 @@ IGNORED = -100
 #: A batch joins it along that axis, and adds none.
 JOINED = "*"
 LOSS_MASKS = "completion_mask", "assistant_masks", "loss_mask"
+#: Each of these multiplies a document's loss.
+WEIGHTS = (WEIGHT := "loss_weight"), "sample_weight", "weight", "advantage", "advantages"
+PAIR_LOSSES = (
+    "sigmoid",
+    "hinge",
+    "ipo",
+    "sigmoid_norm",
+    "nca_pair",
+    "sppo_hard",
+    "apo_zero",
+    "apo_down",
+)
 #: Inputs that transformers' models take through `**kwargs`, and that change their loss.
 _HIDDEN_INPUTS = {"shift_labels", "num_items_in_batch"}
 _PER_TOKEN = "attention_mask", "token_type_ids", "mm_token_type_ids", "position_ids", "seq_idx"
 _DECODER = "labels", "decoder_input_ids", "decoder_attention_mask"
 _PIXELS_PER_PATCH = 768
+_UNSIGNED = torch.uint16, torch.uint32, torch.uint64
 
 Fields = dict[str, Tensor]  # on the CPU
+
+
+class Terms(NamedTuple):
+    """What a document says about its own loss."""
+
+    weight: float = 1.0
+    beta: float | None = None
+    loss_type: str = "sigmoid"
 
 
 class Example(NamedTuple):
@@ -39,6 +61,7 @@ class Example(NamedTuple):
     fields: Fields
     ragged: Collection[str]  # the fields whose first dimension a batch may pad
     length: int  # about how many rows it gives the model's layers
+    terms: Terms = Terms()
 
 
 class Rules(NamedTuple):
@@ -57,6 +80,43 @@ def parse(doc: Mapping[str, Any], rules: Rules) -> Example:
     doc = {key: value for key, value in doc.items() if value is not None}
     if rules.user_task:
         return _for_loss_fn(doc, rules, rules.user_task)
+    example = _example(doc, rules)
+    weight = weight_of({key: doc[key] for key in doc.keys() - rules.interface.inputs})
+    terms = Terms(1.0 if weight is None else weight)
+    if example.task == "preference":
+        beta, kind = _number(doc.get("beta", 1)), doc.get("loss_type", terms.loss_type)
+        if beta is None or beta <= 0 or kind not in PAIR_LOSSES:
+            raise ValueError(
+                f"expected a positive beta and a loss_type among {PAIR_LOSSES}, got "
+                f"{doc.get('beta')!r:.20} and {kind!r:.40}"
+            )
+        terms = Terms(terms.weight, beta if "beta" in doc else None, kind)
+    return example._replace(terms=terms)
+
+
+def is_weight(key: str, value: Any) -> bool:
+    """Return False for a plain "weight" that is no number, which then has another meaning."""
+    return key != "weight" or _number(value) is not None
+
+
+def weight_of(row: Mapping[str, Any]) -> float | None:
+    """Return the product of a row's weight and its advantage, or None if it has neither."""
+    factors = {key: _number(row[key]) for key in WEIGHTS if key in row and is_weight(key, row[key])}
+    for key, factor in factors.items():
+        if factor is None:
+            raise ValueError(f"expected {key!r} to be one finite number, got {row[key]!r:.60}")
+    return math.prod(own or 0.0 for own in factors.values()) if factors else None
+
+
+def _number(value: Any) -> float | None:
+    """A table's cell holds its number as text."""
+    try:
+        return found if math.isfinite(found := float(value)) else None
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+
+
+def _example(doc: dict[str, Any], rules: Rules) -> Example:
     if "chosen_ids" in doc or "chosen_input_ids" in doc:
         return _pair({re.sub("_input(?=_ids)", "", key): v for key, v in doc.items()}, rules)
     interface = rules.interface
@@ -233,7 +293,8 @@ def _token_labels(doc: Mapping[str, Any], fields: Fields, head: str) -> Tensor:
     """Return a label for each token, with the loss masks applied."""
     ids, given = fields["input_ids"], "labels" in doc or head != "causal"
     labels = _tokens(doc, "labels", len(ids)) if given else ids
-    for key in doc.keys() & {*LOSS_MASKS}:
+    # TRL's trainers leave a mask that they have not used beside the labels.
+    for key in doc.keys() & {*(LOSS_MASKS[2:] if "labels" in doc else LOSS_MASKS)}:
         labels = labels.where(_tokens(doc, key, len(ids)).bool(), IGNORED)
     if "position_ids" in fields and ("seq_lengths" in doc or not given):
         labels = labels.where(fields["position_ids"] > 0, IGNORED)  # No text predicts the next.
@@ -297,8 +358,10 @@ def _tensors(doc: Mapping[str, Any], keys: Collection[str]) -> Fields:
 def numeric(value: Any) -> Tensor | None:
     """Return a field as a tensor of its own on the CPU, or None if it is not numbers."""
     try:
-        return torch.as_tensor(value, device="cpu").detach().clone()
-    except (TypeError, ValueError, RuntimeError):
+        tensor = torch.as_tensor(value, device="cpu").detach()
+        # Few of torch's operations take the wider unsigned types.
+        return tensor.long() if tensor.dtype in _UNSIGNED else tensor.clone()
+    except (TypeError, ValueError, RuntimeError, OverflowError, KeyError):
         return None
 
 

@@ -1,7 +1,8 @@
 """Turns texts and chats into documents, with the tokens and labels that TRL's trainers use."""
 
 import json
-import re
+import logging
+import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Literal
@@ -10,8 +11,10 @@ from torch import nn
 
 from gramtorch.data import images
 from gramtorch.data import rows as layouts
+from gramtorch.data import turns as checked
 from gramtorch.data.chats import Chat, Span, require_template
-from gramtorch.data.fields import IGNORED
+from gramtorch.data.encoding import Encoding
+from gramtorch.data.fields import IGNORED, WEIGHT, WEIGHTS, is_weight, weight_of
 from gramtorch.data.replies import reply_spans, shared_length
 from gramtorch.data.rows import Row
 from gramtorch.data.tokenising import Limit, labelled, tokenise
@@ -19,7 +22,6 @@ from gramtorch.models import generating, structure
 from gramtorch.models.interface import interface_of
 
 LossOn = Literal["assistant", "last", "all"]
-REPLY_TOKENS = 64
 
 
 def encode(
@@ -46,17 +48,31 @@ def encode(
             it, a row with a `label` is for a classifier, and any other for a causal model. With
             `eos=False`, a row may be a prompt alone, which gets this model's own greedy reply.
     """
+    encoding = Encoding(loss_on) if eos else Encoding().for_queries(loss_on)
+    return encoded(Encoder(tokenizer, encoding, model), rows)
+
+
+def encoded(encoder: "Encoder", rows: Iterable[Mapping[str, Any] | str]) -> list[dict[str, Any]]:
+    """Return a document for each row. The log names the columns that play no part."""
     if isinstance(rows, Mapping | str):
         raise TypeError(
             f"rows: expected a sequence with one mapping per row, got {type(rows).__name__}"
         )
-    encoder, docs = Encoder(tokenizer, loss_on, eos, model, queries=not eos), []
-    for index, row in enumerate(rows):
+    docs, unused = [], dict[str, None]()
+    for index, given in enumerate(rows):
         try:
-            docs.append(encoder(layouts.normalise(row)))
+            layout = encoder.encoding.layout(given)
+            docs.append(encoder(layout.row))
         except ValueError as error:
             raise ValueError(f"rows[{index}]: {error}") from None
+        unused |= dict.fromkeys([*layout.unused, *encoder.ignored(layout.row)])
+    if unused:
+        logging.getLogger("gramtorch").warning("%s", unused_line(unused))
     return docs
+
+
+def unused_line(columns: Iterable[str]) -> str:
+    return f"These columns play no part in the loss: {', '.join(map(repr, columns))!s:.500}."
 
 
 class Encoder:
@@ -65,49 +81,70 @@ class Encoder:
     def __init__(
         self,
         tokenizer: Any,
-        loss_on: str,
-        eos: bool,
+        encoding: Encoding,
         model: nn.Module | None,
         limit: Limit | None = None,
-        *,
-        queries: bool = False,
-        reply_tokens: int = REPLY_TOKENS,
     ) -> None:
-        """A text that is far beyond the `limit` is not tokenised to its end.
-
-        `queries` are scored as they are written, and a prompt alone gets up to `reply_tokens`.
-        """
-        if loss_on not in ("assistant", "last", "all"):
-            raise ValueError(f"loss_on: expected 'assistant', 'last' or 'all', got {loss_on!r}")
+        """A text that is far beyond the `limit` is not tokenised to its end."""
         self._processor, self._tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)
-        self._loss_on, self._limit = loss_on, limit or Limit()
-        self._model, self._queries, self._reply_tokens = model, queries, reply_tokens
-        self._eos = (getattr(self._tokenizer, "eos_token", None) or "") if eos else ""
+        self.encoding, self._model, self._limit = encoding, model, limit or Limit()
+        if encoding.max_length and encoding.max_length <= (self._limit.tokens or math.inf):
+            self._limit = Limit() if encoding.keep_end else Limit(encoding.max_length, True)
+        self._loss_on, self._queries = encoding.loss_on, encoding.reply_tokens is not None
+        self._eos = (getattr(self._tokenizer, "eos_token", None) or "") if encoding.eos else ""
         transformer = None if model is None else structure.transformer_of(model)
         self._head = None if transformer is None else interface_of(transformer).head
         self._classes = getattr(getattr(transformer, "config", None), "label2id", None) or {}
 
     def __call__(self, row: Row) -> dict[str, Any]:
-        form = layouts.form_of(row)
-        if form in ("tokens", "tokenised pair"):
-            return row
+        ignored = self.ignored(row)
+        row = {key: value for key, value in row.items() if key not in ignored}
+        doc = row if layouts.is_tokenised(row) else self._tokenised(row)
+        weight = {} if doc is row or (own := weight_of(row)) is None else {WEIGHT: own}
+        return self.encoding.finished(doc | weight)
+
+    def ignored(self, row: Row) -> list[str]:
+        """Return the fields of a normalised row that this run's trainer or model does not read."""
+        trainer, form = self.encoding.trainer, layouts.form_of(row)
+        names = {key for key in WEIGHTS if trainer or (key in row and not is_weight(key, row[key]))}
+        if layouts.is_tokenised(row):
+            only = self.encoding.completion_only
+            only = {"prompt", "completion"} <= row.keys() if only is None else only
+            names |= {"loss_mask", *(() if only else ["completion_mask"])} if trainer else set()
+            return [key for key in row if key in names]
+        names |= {"text"} if form == "chat" and (self._loss_on != "all" or self._queries) else set()
+        if self._head_for(row) != "sequence" or form == "pair":
+            names |= {"text_pair", *(["labels"] if trainer or not _is_verdict(row) else ())}
+        return [key for key in row if key in names]
+
+    def _head_for(self, row: Row) -> str:
+        labelled = "labels" in row and layouts.form_of(row) in ("text", "image")
+        return self._head or ("sequence" if labelled else "causal")
+
+    def _tokenised(self, row: Row) -> dict[str, Any]:
         # JSON can hold half a surrogate pair, which no tokenizer takes.
         json.dumps(row, ensure_ascii=False, default=str).encode()
+        form, head = layouts.form_of(row), self._head_for(row)
+        chats = bool(getattr(self._tokenizer, "chat_template", None))
         if form == "pair":
-            return self._pair(row)
-        head = self._head or (
-            "sequence" if "labels" in row and form in ("text", "image") else "causal"
-        )
-        replies = self._queries and self._model is not None and head in ("causal", "seq2seq")
-        if replies and layouts.is_prompt(row):
+            return self._pair(layouts.with_prompt(row, chat=chats, wrapped=True))
+        if (
+            self._queries
+            and self._model is not None
+            and head in ("causal", "seq2seq")
+            and layouts.is_prompt(row)
+        ):
             return self._answered(row, head)
         if form == "prompt":
             raise ValueError(layouts.PROMPT_ALONE)
         if head == "sequence":
             return self._classified(row)
-        if form == "instruction":
-            chat = head == "causal" and bool(getattr(self._tokenizer, "chat_template", None))
-            row = layouts.from_alpaca(row, chat=chat, wrapped=head == "causal")
+        if "labels" in row and head == "causal":
+            raise ValueError(
+                "expected no true or false 'label' on a reply, as KTO's loss depends on the other "
+                "rows of a batch. Give each row a 'weight' of 1 or -1 instead."
+            )
+        row = layouts.with_prompt(row, chat=chats and head == "causal", wrapped=head == "causal")
         if head == "seq2seq" and isinstance(row.get("completion"), str) and "images" not in row:
             target = self._tokenizer(text_target=row["completion"], verbose=False)["input_ids"]
             return dict(tokenise(self._tokenizer, row["prompt"], self._limit)) | {"labels": target}
@@ -120,13 +157,16 @@ class Encoder:
 
     def _causal(self, row: Row) -> dict[str, Any]:
         spans: list[Span] | None = None  # With none, every token is labelled.
-        if "messages" in row or isinstance(row.get("completion"), list):
-            (chat, spans), special = self._chat(row), False
-            text = chat.as_written() if self._queries else chat.text
+        only = self.encoding.completion_only
+        if layouts.is_chat(row) and "text" not in row:
+            chat, spans = self._as_trl(row) if self.encoding.trainer else self._chat(row)
+            text, special = chat.as_written() if self._queries else chat.text, False
         else:
             prompt = row.get("prompt", "")
             text = prompt + self._ended(row["completion" if "completion" in row else "text"])
-            if "completion" in row and self._loss_on != "all":
+            if "completion" in row and (
+                only is not False if self.encoding.trainer else self._loss_on != "all"
+            ):
                 spans = [(len(prompt), len(text))]
             special = self._needs_bos(text)
         if spans is None:
@@ -140,6 +180,20 @@ class Encoder:
             return images.process(self._processor, row["images"], text, tokens)
         return tokens
 
+    def _as_trl(self, row: Row) -> tuple[Chat, list[Span] | None]:
+        """Score a chat as SFTTrainer does: by `loss_on`, within any completion, with no weights."""
+        prompt = row.get("prompt", [])
+        turns = [
+            {**turn, "weight": None} for turn in prompt + row.get("completion", row.get("messages"))
+        ]
+        rest = {key: value for key, value in row.items() if key not in ("prompt", "completion")}
+        chat, spans = self._chat(rest | {"messages": turns})
+        if not prompt or self.encoding.completion_only is False:
+            return chat, spans
+        start = shared_length(chat.render(chat.turns[: len(prompt)], prompt=True), chat.text)
+        whole = [(0, len(chat.text))] if spans is None else spans
+        return chat, [(max(a, start), b) for a, b in whole if b > start]
+
     def _answered(self, row: Row, head: str) -> dict[str, Any]:
         """Return a prompt with the model's own reply, which alone is scored."""
         if "images" in row:
@@ -151,7 +205,9 @@ class Encoder:
         else:
             special = self._needs_bos(text)
         ids = tokenise(self._tokenizer, text, self._limit, add_special_tokens=special)["input_ids"]
-        reply = generating.greedy_reply(self._model, self._tokenizer, ids, self._reply_tokens)
+        reply = generating.greedy_reply(
+            self._model, self._tokenizer, ids, self.encoding.reply_tokens or 1
+        )
         if head == "seq2seq":
             return {"input_ids": ids, "labels": reply}
         return {"input_ids": ids + reply, "labels": [IGNORED] * len(ids) + reply}
@@ -161,8 +217,12 @@ class Encoder:
         first = len(row["prompt"]) if "completion" in row else 0
         turns = row["prompt"] + row["completion"] if "completion" in row else row["messages"]
         replies = [i for i in range(first, len(turns)) if turns[i]["role"] == "assistant"]
-        if odd := [w for i in replies if (w := turns[i].get("weight")) not in (None, 0, 1)]:
-            raise ValueError(f"expected turns of weight 0 or 1, got {odd[0]!r}")
+        others = {turn.get("weight") for turn in turns if turn["role"] != "assistant"}
+        if (self._loss_on != "all") in others:
+            raise ValueError(
+                f"expected a weight only on the assistant's turns under loss_on={self._loss_on!r}, "
+                "got one that changes which other turns are scored"
+            )
         chosen = [i for i in replies if turns[i].get("weight") != 0]
         chosen = chosen[-1:] if self._loss_on == "last" else chosen
         # SFTTrainer's `assistant_only_loss` takes a template that marks the replies.
@@ -198,23 +258,13 @@ class Encoder:
             own = own["tool_use" if options["tools"] and "tool_use" in own else "default"]
         if "system" in row and turns and turns[0]["role"] != "system":
             turns = [{"role": "system", "content": row["system"]}, *turns]
+        elif "system" in row and checked.text_of(turns[:1]) != row["system"]:
+            raise ValueError("expected one system prompt, got a 'system' and another as a turn")
+        checked.check(turns, own, images="images" in row, keys=not self.encoding.trainer)
         if "images" in row:
             from trl.data_utils import prepare_multimodal_messages
 
             turns = prepare_multimodal_messages(turns, row["images"])
-        else:
-            parts = (
-                p
-                for turn in turns
-                if isinstance(turn.get("content"), list)
-                for p in turn["content"]
-            )
-            if media := [
-                p["type"] for p in parts if re.match("image|video|audio|input_", str(p.get("type")))
-            ]:
-                raise ValueError(
-                    f"expected text, or images in the row's 'images', got a part {media[0]!r}"
-                )
         return Chat(self._tokenizer, template or own, turns, options)
 
     @cached_property
@@ -295,3 +345,9 @@ class Encoder:
 
     def _needs_bos(self, text: str) -> bool:
         return not ((bos := self._tokenizer.bos_token) and text.startswith(bos))
+
+
+def _is_verdict(row: Row) -> bool:
+    """Return whether a reply has a label that says if it is good, as for KTO."""
+    replies = layouts.form_of(row) in ("chat", "completion", "instruction", "exchange")
+    return replies and str(row.get("labels")).strip().lower() in ("true", "false", "0", "1")

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from gramtorch.job.options import Folders, JobSettings
-from gramtorch.models import peft, structure, weights
+from gramtorch.models import folders, peft, structure, weights
 from gramtorch.models.patching import reserved
-from gramtorch.preconditioners.checkpoints import read_states
+from gramtorch.preconditioners.checkpoints import read_states, state_file
+from gramtorch.preconditioners.optimizers import relative_rates
 
 T = TypeVar("T")
 
@@ -54,16 +55,20 @@ def _rates(model: nn.Module, given: Folders, *, own_state: bool) -> dict[Path, f
     names: Any = [given] if isinstance(given, str | os.PathLike) else given
     rates = {}
     for name in names:
-        inside = [] if isinstance(given, Mapping) else Path(name).glob("checkpoint-*/")
-        for folder in sorted(inside, key=lambda own: (len(own.name), own.name)) or [Path(name)]:
+        inside = [] if isinstance(given, Mapping) else folders.checkpoints_in(Path(name))
+        for folder in inside or [Path(name)]:
             weights.check(model, folder)
             if folder in rates:
                 raise ValueError(f"checkpoints: expected each once, got {folder} twice")
-            saved = _saved_rate(model, folder) if own_state or not isinstance(given, Mapping) else 0
+            saved = (
+                _saved_rate(model, folder, own_state)
+                if own_state or not isinstance(given, Mapping)
+                else 0
+            )
             rates[folder] = float(given[name]) if isinstance(given, Mapping) else saved
             if not 0 <= rates[folder] < math.inf:
                 raise ValueError(f"checkpoints: expected a rate >= 0, got {rates[folder]}")
-    remedy = "Give the rates yourself, as a mapping from folders."
+    remedy = "Give the rates yourself, as a mapping from folders or as --checkpoints FOLDER=RATE."
     if not any(rates.values()):
         raise ValueError(f"checkpoints: expected a learning rate above 0, got none. {remedy}")
     for folder in (folder for folder, rate in rates.items() if not rate):
@@ -73,13 +78,19 @@ def _rates(model: nn.Module, given: Folders, *, own_state: bool) -> dict[Path, f
     return rates
 
 
-def _saved_rate(model: nn.Module, folder: Path) -> float:
-    if not (file := folder / "optimizer.pt").exists():
+def _saved_rate(model: nn.Module, folder: Path, own_state: bool) -> float:
+    if not (file := state_file(folder)).exists():
         raise ValueError(
             f"checkpoints: expected optimizer.pt in {folder}, got none. Without it, give "
-            "`precond`, and the rates as a mapping from folders."
+            "`precond`, and the rates as a mapping from folders or as --checkpoints FOLDER=RATE."
         )
-    rates = {group["lr"] for group, _ in read_states(model, file)[1].values()}
-    if len(rates) > 1 or None in rates:
-        raise ValueError(f"checkpoints: expected one learning rate in {file}, got {rates}")
-    return float(rates.pop())
+    groups = {name: group for name, (group, _) in read_states(model, file)[1].items()}
+    if any(group["lr"] is None for group in groups.values()):
+        raise ValueError(f"checkpoints: expected a learning rate in {file}, got none")
+    # The optimizer's own preconditioner has the other groups' rates, relative to this one.
+    rates = relative_rates(groups)
+    if not own_state and len({*rates.values()}) > 1:
+        raise ValueError(
+            f"checkpoints: expected one learning rate in {file} beside precond, got several"
+        )
+    return next(float(groups[name]["lr"]) for name, rate in rates.items() if rate == 1)

@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -25,6 +25,9 @@ FORMAT = Format("gramkernels.index", 1)
 CONTENTS, PRECONDITIONER = "contents", "frozen"
 #: The options that an index's features depend on, besides the preconditioner.
 FIXED = "score", "reduction", "beta", "precision", "cosine", "storage", "project", "seed"
+
+# The files of so many bytes stay unpacked. That covers the documents whose batches are mixed.
+_CACHED_BYTES, _DOC_BYTES = 96 << 20, 2000
 
 
 class Index(Picked):
@@ -50,13 +53,14 @@ class Index(Picked):
         self.options: dict[str, Any] = {"score": "step"} | manifest[1]["options"]
         self.layout = Layout(manifest[1]["factored"], manifest[1]["idle"])
         contents = archive.from_json(self.folder.get(CONTENTS)[0][CONTENTS])
+        self.options["truncate"] |= contents.get("truncate", False)  # An addition may set it.
         self.keys: list[str] = contents["keys"]
         self.files: list[tuple[str, int]] = contents["files"]
         self.sketch_key: str | None = contents["sketch"]
         #: Whether jobs read its features, or compute them again from its documents.
         self.stored = True
         self._starts = [0, *itertools.accumulate(count for _, count in self.files)]
-        self._file = lru_cache(16)(lambda name: archive.unpack(self.folder.get(name)[0]))
+        self._unpacked: dict[str, tuple[list[dict[str, Any]], int]] = {}  # the latest read last
         super().__init__(self._document, range(len(self.keys)))
 
     def __repr__(self) -> str:
@@ -101,7 +105,7 @@ class Index(Picked):
             elif digest(source.tensors()) != digest(own.tensors()):
                 raise self.folder.refusal("precond changed")
         own_options: Any = self.options | ({"truncate": True} if settings.truncate else {})
-        return replace(settings, **own_options, precond=self.precond)
+        return replace(settings.for_part(), **own_options, precond=self.precond)
 
     def verify(self, engine: Engine) -> None:
         """Refuse other weights, another configuration or another loss."""
@@ -114,7 +118,14 @@ class Index(Picked):
 
     def _document(self, row: int) -> Mapping[str, Any]:
         number = bisect.bisect(self._starts, row) - 1
-        return dict(self._file(self.files[number][0])[row - self._starts[number]])
+        name, cache = self.files[number][0], self._unpacked
+        if (found := cache.pop(name, None)) is None:
+            docs = archive.unpack(tensors := self.folder.get(name)[0])
+            found = docs, sum(t.nbytes for t in tensors.values()) + _DOC_BYTES * len(docs)
+            while cache and found[1] + sum(own for _, own in list(cache.values())) > _CACHED_BYTES:
+                cache.pop(next(iter(cache)), None)
+        cache[name] = found
+        return dict(found[0][row - self._starts[number]])
 
 
 def key_of(engine: Engine) -> dict[str, Any]:

@@ -37,6 +37,7 @@ def build_index(
 
     The first call fixes the options, and freezes the preconditioner. A later call adds `docs` at
     the end. It may also repeat the documents so far, or the latest of them, before the new ones.
+    A document whose id or other fields differ is no repeat, whatever its text.
     A call that was killed goes on when it is made again.
 
     With `project`, the index keeps sketches, and `top_k` and `select` rescore a shortlist exactly.
@@ -58,7 +59,7 @@ def build_index(
         if not all(ranks.all_gather(lambda: home.manifest() is not None)):
             raise ValueError(f"index: expected a folder that all ranks share, got {home.path}")
         keys = [doc.key for doc in engine.docs[: len(given)]]
-        added = _additions([] if old is None else old.keys, keys)
+        added = range(len(keys)) if old is None else _additions(*_identities(old, given, keys))
         features = _frozen(home, job, budget)
         if old is not None:
             home.compare(
@@ -67,7 +68,9 @@ def build_index(
         _write_features(
             home, features, torch.bfloat16 if settings.storage else features.schema.dtype
         )
-        ranks.on_first(lambda: _commit(home, old, given, keys, added, features.sketch_key))
+        ranks.on_first(
+            lambda: _commit(home, old, given, keys, added, features.sketch_key, settings.truncate)
+        )
     if skipped := len(keys) - len(added):
         logging.getLogger("gramtorch").info("The index already had %d of the documents.", skipped)
     return Index(folder)
@@ -112,6 +115,28 @@ def _frozen(home: Folder, job: Job, budget: Budget) -> Features:
     return features
 
 
+def _identities(
+    old: Index, given: Sequence[Any], keys: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """Return what tells the old and the given documents apart: their tokens, and all other fields.
+
+    Only an id, or a field that both sides have, can show that a document is new.
+    """
+    shared = {*old.keys} & {*keys}
+    sides = (old, old.keys), (given, keys)
+    rows = [[i for i, key in enumerate(own) if key in shared] for _, own in sides]
+    names = [
+        {name for i in own for name in docs[i]} for (docs, _), own in zip(sides, rows, strict=True)
+    ]
+    ignored = (names[0] ^ names[1]) - {"id"} | {"encoding"}
+    ignored |= {"row"} if "encoding" in names[0] ^ names[1] else set()  # Its layout has changed.
+    found = list(old.keys), list(keys)
+    for (docs, _), own, out in zip(sides, rows, found, strict=True):
+        for i in own:
+            out[i] += archive.identity(docs[i], ignored)
+    return found
+
+
 def _additions(known: Sequence[str], keys: Sequence[str]) -> Sequence[int]:
     """Return the places in `keys` of the documents that go at the index's end.
 
@@ -150,11 +175,17 @@ def _commit(
     keys: Sequence[str],
     added: Sequence[int],
     sketch: str | None,
+    truncate: bool,
 ) -> None:
     """Store the new documents, and then the list that makes them part of the index."""
     files, known = ([], []) if old is None else (list(old.files), old.keys)
     for count, tensors in archive.pack(given[i] for i in added):
         files.append((f"documents-{digest(tensors)[:20]}", count))
         home.put(files[-1][0], tensors, {})
-    contents = {"keys": [*known, *(keys[i] for i in added)], "files": files, "sketch": sketch}
+    contents: dict[str, Any] = {
+        "keys": [*known, *(keys[i] for i in added)],
+        "files": files,
+        "sketch": sketch,
+    }
+    contents |= {"truncate": True} if truncate else {}
     home.put(CONTENTS, {CONTENTS: archive.to_json(contents)}, {})

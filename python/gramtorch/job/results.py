@@ -126,7 +126,7 @@ def with_fixed_precond(model: nn.Module, docs: Docs, settings: JobSettings) -> J
     named = isinstance(settings.precond, str) and settings.precond in ESTIMATORS
     if not named or settings.checkpoints is not None or isinstance(docs, Index):
         return settings
-    return replace(settings, precond=estimate(model, docs, settings))
+    return replace(settings, precond=estimate(model, docs, settings.for_part()))
 
 
 def on_part(
@@ -140,7 +140,7 @@ def on_part(
     items = reusable(docs, settings)
 
     def one(own: JobSettings) -> T:
-        own = replace(with_fixed_precond(model, items, own), store=None)
+        own = replace(with_fixed_precond(model, items, own).for_part(), store=None)
         if isinstance(items, Index):
             part: Docs = items.exactly(rows)
             own = replace(own, given=own.given - {"project", "storage"})

@@ -152,6 +152,7 @@ def _has_token_losses(engine: Engine, docs: Sequence[Document]) -> bool:
     batch = Batch([doc], packed=False)
     with torch.no_grad():
         own, summed = loss(batch, {}, own=True), loss.combine(batch, loss.by_token(batch, {}), None)
+    summed = loss.weighted(batch, summed)
     return torch.allclose(own.to(summed), summed, rtol=max(1e-5, 4 * loss.rounding), atol=0)
 
 
@@ -173,7 +174,8 @@ def _by_label(
     loss, batch = route.loss, Batch(docs, packed=False)
     reference, (losses, derivatives) = loss.reference(batch, {}), way(route, batch, direction)
     leaves = losses.detach().requires_grad_()
-    (shares,) = torch.autograd.grad(loss.combine(batch, leaves, reference).sum(), leaves)
+    total = loss.weighted(batch, loss.combine(batch, leaves, reference))
+    (shares,) = torch.autograd.grad(total.sum(), leaves)
     derivatives = (shares * derivatives).where(losses.isfinite(), torch.nan).to(loss.device)
     targets = targets_of(loss.caller, batch)
     for doc, own, values in zip(docs, targets, derivatives.split(counts_of(targets)), strict=True):

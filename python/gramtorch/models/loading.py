@@ -8,46 +8,68 @@ import transformers
 from transformers.utils import cached_file
 
 from gramtorch.models import peft
+from gramtorch.models.peft import SavedAdapter
 
 
 class Choice(NamedTuple):
     """Which model to load, and how."""
 
     name: str
-    rank: int = 16  # of a fresh adapter
+    rank: int | None = None  # of a fresh adapter, which is 16 by default
     seed: int = 0
     dtype: str = "float32"
     device: str | None = None
     device_map: str | None = None
     quantize: str | None = None
     full: bool = False  # whether a model with no adapter trains all its weights
+    base: str | None = None  # an adapter's base, in place of the one that it names
+    fresh: bool = False  # whether an adapter comes untrained, from its configuration alone
+    adapter: dict[str, Any] | None = None  # the LoraConfig of a recipe
 
 
-def load(choice: Choice, *, fresh: bool = True) -> tuple[Any, dict[str, Any]]:
+def load(choice: Choice, *, adapted: bool = True) -> tuple[Any, dict[str, Any]]:
     """Return the model with its trainable parameters set, and the facts to record about it.
 
-    A model with no adapter gets a `fresh` one, unless it trains in full.
+    A model that has no adapter and is to be `adapted` gets a fresh one, unless it trains in full.
     """
     transformers.utils.logging.disable_progress_bar()
     name, facts = choice.name, dict[str, Any](model=choice.name, dtype=choice.dtype)
     facts |= {"quantize": choice.quantize} if choice.quantize else {}
     if not _file(name, peft.CONFIG_FILE):
+        if choice.base or choice.fresh:
+            option = "--base" if choice.base else "--fresh"
+            raise ValueError(f"{option}: expected an adapter, got the whole model {name}")
         model = _base(choice, name, None)
         if choice.full and getattr(model, "is_quantized", False):
             raise ValueError("--full: expected weights that can train, got quantised ones")
-        if choice.full or not fresh:
+        if choice.full or not adapted:
             return model, facts
-        facts["fresh_adapter"] = {"rank": choice.rank, "alpha": choice.rank, "seed": choice.seed}
-        return peft.with_fresh_adapter(model, choice.rank, choice.seed), facts
+        own = choice.adapter or dict.fromkeys(("r", "lora_alpha"), choice.rank or 16)
+        facts["fresh_adapter"] = {"rank": own["r"], "alpha": own["lora_alpha"], "seed": choice.seed}
+        return peft.with_fresh_adapter(model, own, choice.seed), facts
     if choice.full:
         raise ValueError(f"--full: expected a model with no adapter, got the adapter {name}")
     if not (weights := _file(name, peft.WEIGHTS_FILE)):
-        raise ValueError(f"{name}: expected {peft.WEIGHTS_FILE}. Pickled weights are not read.")
-    adapter = peft.SavedAdapter(name, weights)
+        cause = (
+            "Pickled weights are not read."
+            if _file(name, "adapter_model.bin")
+            else "Only PEFT's adapters load."
+        )
+        raise ValueError(f"{name}: expected {peft.WEIGHTS_FILE}. {cause}")
+    adapter = SavedAdapter(name, weights, choice.base)
+    adapter.check(choice.adapter or {})
     facts |= {"base_model": adapter.base} | (
         {"revision": adapter.revision} if adapter.revision else {}
     )
-    return adapter.attach(_base(choice, adapter.base, adapter)), facts
+    try:
+        model = _base(choice, adapter.base, adapter)
+    except OSError as error:
+        revision = f" at the revision {adapter.revision!r}" if adapter.revision else ""
+        raise ValueError(
+            f"{name}: its base {adapter.base}{revision} does not load. Say where that is with "
+            f"--base. The cause: {error!s:.300}"
+        ) from None
+    return adapter.fresh(model, choice.seed) if choice.fresh else adapter.attach(model), facts
 
 
 def load_processor(facts: dict[str, Any], *, images: bool) -> Any:
@@ -67,7 +89,7 @@ def load_processor(facts: dict[str, Any], *, images: bool) -> Any:
         raise ValueError(f"{name}: its processor needs another package: {error}") from None
 
 
-def _base(choice: Choice, name: str, adapter: peft.SavedAdapter | None) -> Any:
+def _base(choice: Choice, name: str, adapter: SavedAdapter | None) -> Any:
     options = {"trust_remote_code": False, "revision": adapter and adapter.revision}
     config = transformers.AutoConfig.from_pretrained(name, **options)
     if adapter and (classes := adapter.classes) and classes != config.num_labels:
@@ -91,7 +113,7 @@ def _base(choice: Choice, name: str, adapter: peft.SavedAdapter | None) -> Any:
     return model
 
 
-def _class_of(config: Any, adapter: peft.SavedAdapter | None) -> Any:
+def _class_of(config: Any, adapter: SavedAdapter | None) -> Any:
     """Return the class that the adapter names or implies, or else the one that was saved."""
     saved = next(iter(config.architectures or ()), "")
     if saved.endswith("Model") and not saved.endswith("LMHeadModel"):

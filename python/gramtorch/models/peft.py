@@ -168,21 +168,34 @@ def as_reference(model: Any) -> Iterator[None]:
             model.set_adapter(active)
 
 
+def active_adapter(model: Any) -> str | None:
+    """Return the name of the adapter in use, be it PEFT's or from transformers' `add_adapter`."""
+    if not getattr(model, "peft_config", None):
+        return None
+    names = getattr(model, "active_adapters", None) or list(model.peft_config)
+    return (names() if callable(names) else names)[0]
+
+
 def saved_weights(model: Any) -> dict[str, Tensor]:
-    """Return the weights that `save_pretrained` would write, under their names in its file."""
-    if without_wrapper(model) is model:
+    """Return the weights that `save_pretrained` would write, each under its `saved_name`."""
+    if (adapter := active_adapter(model)) is None:
         return {name: p for name, p in model.named_parameters() if p.requires_grad}
     import peft
 
-    adapter = model.active_adapter
-    return peft.get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
+    state = peft.get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
+    return {saved_name(key): tensor for key, tensor in state.items()}
+
+
+def saved_name(key: str) -> str:
+    """Return a file's key without the prefix that only some ways of adding an adapter have."""
+    return key.removeprefix(_PREFIX)
 
 
 def other_adapter(model: Any, folder: Path) -> str | None:
     """Return how a saved adapter's base or scale differs from the model's, if either does."""
-    if without_wrapper(model) is model or not (folder / CONFIG_FILE).exists():
+    if (name := active_adapter(model)) is None or not (folder / CONFIG_FILE).exists():
         return None
-    saved, own = json.loads((folder / CONFIG_FILE).read_bytes()), vars(model.active_peft_config)
+    saved, own = json.loads((folder / CONFIG_FILE).read_bytes()), vars(model.peft_config[name])
     for key in "base_model_name_or_path", "lora_alpha", "alpha_pattern", "use_rslora":
         theirs, ours = saved.get(key), own.get(key)
         if key.endswith("path"):  # One base may lie in several places.
@@ -228,14 +241,19 @@ def save_difference(
 class SavedAdapter:
     """What an adapter's files say about the model that it was trained on."""
 
-    def __init__(self, name: str, weights: str) -> None:
+    def __init__(self, name: str, weights: str, base: str | None = None) -> None:
         """`name` is its folder or its name on a hub, and `weights` the path of its tensors."""
         import peft
 
         self.name, self._config = name, peft.PeftConfig.from_pretrained(name)
         self.base, self.revision = self._config.base_model_name_or_path, self._config.revision
+        self._weights = weights
+        if base:
+            self.base, self.revision = base, None
         if not self.base:
-            raise ValueError(f"{name}: expected the adapter to name its base model, got no name")
+            raise ValueError(
+                f"{name}: expected the adapter to name its base, got no name. Pass --base."
+            )
         try:
             with safe_open(weights, "pt") as file:
                 keys = file.keys()
@@ -268,6 +286,24 @@ class SavedAdapter:
         owner, _, leaf = key.rpartition(".")
         return any(f"{owner}.{inner}{leaf}" in self._shapes for inner in _INNER_NAMES)
 
+    def check(self, wanted: Mapping[str, Any]) -> None:
+        """Refuse a recipe that describes another adapter."""
+        for key in wanted.keys() & {"r", "use_rslora", "use_dora"}:
+            if (own := getattr(self._config, key, None)) != wanted[key]:
+                raise ValueError(
+                    f"{self.name}: expected the recipe's adapter with {key}={wanted[key]}, got "
+                    f"one with {own}. Give its base model, which gets the recipe's adapter."
+                )
+
+    def fresh(self, model: Any, seed: int) -> nn.Module:
+        """Return the model with the untrained adapter that this one's configuration describes."""
+        import peft
+
+        self._resize(model)
+        self._config.inference_mode = False
+        torch.manual_seed(seed)
+        return peft.get_peft_model(model, self._config)
+
     def attach(self, model: Any) -> nn.Module:
         """Return the model with this adapter trainable, and with TRL's "ref" adapter if any."""
         import peft
@@ -284,7 +320,30 @@ class SavedAdapter:
                 raise ValueError(
                     f"{self.name}: the adapter does not fit its base: {error!s:.300}"
                 ) from None
+        self._check_loaded(model)
         return model
+
+    def _check_loaded(self, model: nn.Module) -> None:
+        """Require each saved tensor in the model, and each trainable one among those saved.
+
+        PEFT renames and converts tensors as it loads them, so they are matched by their values.
+        """
+        shapes = set(map(tuple, self._shapes.values()))
+        state = [t for t in model.state_dict().values() if getattr(t, "shape", None) in shapes]
+        ours, theirs = set(map(_excerpt, state)), set[Any]()
+        with safe_open(self._weights, "pt") as file:
+            for key in file.keys():  # noqa: SIM118
+                own = {_excerpt(file.get_tensor(key), dtype) for dtype in {t.dtype for t in state}}
+                if not own & ours:
+                    raise ValueError(
+                        f"{self.name}: expected all its tensors to load, but {key} does not"
+                    )
+                theirs |= own
+        for name, param in model.named_parameters():
+            if param.requires_grad and _excerpt(param) not in theirs:
+                raise ValueError(
+                    f"{self.name}: expected the weights of {name}, which trains, got none"
+                )
 
     def _resize(self, model: Any) -> None:
         """Give the model as many tokens as the embeddings that were saved with the adapter."""
@@ -296,13 +355,19 @@ class SavedAdapter:
                 model.resize_token_embeddings(size, mean_resizing=False)
 
 
-def with_fresh_adapter(model: nn.Module, rank: int, seed: int) -> nn.Module:
-    """Add LoRA with a scale of 1 to every linear layer but the head."""
+def _excerpt(tensor: Tensor, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
+    """Return a tensor's shape and a few of its values, rounded to `dtype`."""
+    values = tensor.detach().flatten()[:: max(tensor.numel() // 16, 1)].to(dtype or tensor.dtype)
+    return tuple(tensor.shape), str(values.tolist())
+
+
+def with_fresh_adapter(model: nn.Module, settings: Mapping[str, Any], seed: int) -> nn.Module:
+    """Add LoRA with these settings. By default it takes every linear layer but the head."""
     import peft
 
     transposed = any(map(is_conv1d, model.modules()))
     config = peft.LoraConfig(
-        r=rank, lora_alpha=rank, target_modules="all-linear", fan_in_fan_out=transposed
+        **{"target_modules": "all-linear", **settings}, fan_in_fan_out=transposed
     )
     torch.manual_seed(seed)
     return peft.get_peft_model(model, config)

@@ -61,6 +61,9 @@ def at_precision(model: nn.Module, precision: str | None) -> Iterator[None]:
     Frozen matrices stay in 16 bits. Trainable parameters, vectors and buffers get float32 copies.
     """
     with ExitStack() as stack:
+        # accelerate leaves its autocast around the forward of a model that it has trained.
+        own = vars(model).get("_original_forward")
+        stack.enter_context(replaced([(vars(model), "forward", own)] if own else []))
         if precision:
             with torch.inference_mode(False):
                 stack.enter_context(replaced(_upcasts(model)))
@@ -73,9 +76,17 @@ def at_precision(model: nn.Module, precision: str | None) -> Iterator[None]:
         yield
 
 
+def can_upcast(model: nn.Module) -> bool:
+    return all(map(_is_plain, model.parameters()))
+
+
+def _is_plain(param: Tensor) -> bool:
+    return type(param) is nn.Parameter and param.is_floating_point() and param.itemsize >= 2
+
+
 def _upcasts(model: nn.Module) -> list[tuple[Any, str, Any]]:
     for name, param in model.named_parameters():
-        if type(param) is not nn.Parameter or not param.is_floating_point() or param.itemsize < 2:
+        if not _is_plain(param):
             raise ValueError(
                 f"precision: expected plain 16-bit or float32 weights, got {name}, which is "
                 "quantised or sharded. Leave `precision` out for such a model."

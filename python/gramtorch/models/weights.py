@@ -1,7 +1,8 @@
 """Puts a checkpoint's weights into a model that is already loaded."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import pickle
+from collections.abc import Container, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -11,26 +12,29 @@ from torch import Tensor, nn
 from gramtorch.models import peft
 
 
-def files_in(folder: Path) -> list[Path]:
-    """Return the files with a checkpoint's weights. Pickled ones do not count."""
+def files_in(model: nn.Module, folder: Path) -> list[Path]:
+    """Return the files with a checkpoint's weights for this model. Pickled ones do not count."""
+    named = folder / (peft.active_adapter(model) or "default") / peft.WEIGHTS_FILE
+    if named.is_file():
+        return [named]
     return [*folder.glob(peft.WEIGHTS_FILE), *sorted(folder.glob("model*.safetensors"))]
 
 
 def check(model: nn.Module, folder: Path) -> None:
     """Refuse a checkpoint of another model."""
-    if not (files := files_in(folder)):
+    if not (files := files_in(model, folder)):
         raise ValueError(f"checkpoints: expected weights in safetensors in {folder}, got none")
-    ours, problem = peft.saved_weights(model), peft.other_adapter(model, folder)
-    frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
+    ours, problem = peft.saved_weights(model), peft.other_adapter(model, files[0].parent)
+    frozen = {peft.saved_name(n): p for n, p in model.named_parameters() if not p.requires_grad}
     for file in files:
         try:
             with safe_open(file, "pt") as saved:
                 for key in saved.keys():  # noqa: SIM118
                     shape = tuple(saved.get_slice(key).get_shape())
-                    if key in ours:
-                        fits = ours.pop(key).shape == shape
-                    elif key in frozen:
-                        fits = torch.equal(frozen[key], saved.get_tensor(key).to(frozen[key]))
+                    if (name := peft.saved_name(key)) in ours:
+                        fits = ours.pop(name).shape == shape
+                    elif name in frozen:
+                        fits = torch.equal(frozen[name], saved.get_tensor(key).to(frozen[name]))
                     else:
                         fits = "lora_" not in key
                     problem = problem or (None if fits else f"its {key} does not fit")
@@ -45,10 +49,26 @@ def check(model: nn.Module, folder: Path) -> None:
 def load(model: nn.Module, folder: Path) -> None:
     """Overwrite the model's weights with those of a checkpoint that `check` has passed."""
     ours = peft.saved_weights(model)
-    for file in files_in(folder):
-        with safe_open(file, "pt") as saved:
-            for key in ours.keys() & set(saved.keys()):
-                ours[key].copy_(saved.get_tensor(key))
+    for name, tensor in saved_in(files_in(model, folder), ours):
+        ours[name].copy_(tensor)
+
+
+def saved_in(files: Iterable[Path], wanted: Container[str]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the wanted tensors of some files, one at a time, each after its `saved_name`."""
+    for file in files:
+        with ExitStack() as stack:
+            try:
+                if file.suffix == ".safetensors":
+                    saved = stack.enter_context(safe_open(file, "pt"))
+                    keys, get = saved.keys(), saved.get_tensor
+                else:
+                    keys = torch.load(file, map_location="cpu", weights_only=True)
+                    get = keys.__getitem__
+            except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+                raise ValueError(
+                    f"{file}: expected whole weights, got {type(error).__name__}"
+                ) from None
+            yield from ((peft.saved_name(k), get(k)) for k in keys if peft.saved_name(k) in wanted)
 
 
 @contextmanager

@@ -73,6 +73,7 @@ class Riemannion(torch.optim.Optimizer):
                 for factor, new in zip((a, b), normal_form(whole(a), whole(b)) or (), strict=False):
                     put_back(factor, new.to(state_dtype(factor)))
 
+    @torch.compiler.disable  # Its kernels take tensors by their addresses.
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """A non-finite gradient raises ValueError, with no weight or state changed."""

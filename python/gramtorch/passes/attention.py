@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from gramtorch.models.patching import replaced
 from gramtorch.models.structure import setting, text_config, transformer_of
 from gramtorch.passes.prefixes import Sharing
 
-_NAME = "gramkernels_packed"
+_NAME = "gramkernels_packed_"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # Settings under which a token's place in the row matters, but only in rows longer than a probe.
 _ROW_DEPENDENT = ("attn_temperature_tuning", "expert_capacity", "index_topk")
@@ -109,11 +109,13 @@ def packed(
         sides = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
         yield {"position_ids": positions, "max_length_q": longest, "max_length_k": longest} | sides
         return
-    AttentionInterface.register(_NAME, _attend)
-    AttentionMaskInterface.register(_NAME, _mask)
-    token = _rows.set(_Rows(batch, config._attn_implementation, fused, sharing))
+    # Another model may share the configuration. In its thread, the name stands for the old one.
+    own = config._attn_implementation
+    AttentionInterface.register(name := _NAME + own.encode().hex(), partial(_attend, own))
+    AttentionMaskInterface.register(name, partial(_mask, own))
+    token = _rows.set(_Rows(batch, own, fused, sharing))
     try:
-        with replaced([(vars(config), "_attn_implementation_internal", _NAME)]):
+        with replaced([(vars(config), "_attn_implementation_internal", name)]):
             # With a mask given, transformers does not work the packing into its own.
             yield {"position_ids": positions, "attention_mask": torch.ones_like(positions)}
     finally:
@@ -137,10 +139,12 @@ def _build(arguments: dict[str, Any]) -> Any:
     return AttentionMaskInterface()[_rows.get().implementation](**arguments)
 
 
-def _mask(**arguments: Any) -> Any:
-    from transformers import masking_utils
+def _mask(implementation: str, **arguments: Any) -> Any:
+    from transformers import AttentionMaskInterface, masking_utils
 
-    rows, window = _rows.get(), arguments.get("local_size")
+    if (rows := _rows.get(None)) is None:
+        return AttentionMaskInterface()[implementation](**arguments)
+    window = arguments.get("local_size")
     arguments.update(q_length=rows.longest, kv_length=rows.longest, attention_mask=None)
     if not rows.fused:
         return _build(arguments)
@@ -155,20 +159,23 @@ def _mask(**arguments: Any) -> Any:
 
 
 def _attend(
+    implementation: str,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Any,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Any]:
     from transformers import AttentionInterface
 
-    rows, length = _rows.get(), query.shape[2]
-    if rows.implementation == "eager":
+    if implementation == "eager":
         attend = sys.modules[type(module).__module__].eager_attention_forward
     else:
-        attend = AttentionInterface()[rows.implementation]
+        attend = AttentionInterface()[implementation]
+    if (rows := _rows.get(None)) is None:
+        return attend(module, query, key, value, attention_mask, **kwargs)
+    length = query.shape[2]
     kwargs.pop("position_ids", None)
     whole = length == rows.batch.tokens  # Otherwise the general tap has split the row already.
     on_kernel = whole and (rows.fused or backend_for(query) == "cpu")

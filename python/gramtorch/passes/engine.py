@@ -42,6 +42,9 @@ OnAttempt = Callable[[bool], None] | None
 
 T = TypeVar("T")
 
+# A batch of a large corpus comes from so many neighbours, since documents are read from files.
+_NEIGHBOURS = 4096
+
 
 class Layout(NamedTuple):
     """The names of the parameters whose gradients are not dense columns."""
@@ -259,8 +262,11 @@ class Engine:
         tokens, found = max(int(min(self.budget.batch_tokens, self._too_many_tokens - 1)), 1), []
         groups = defaultdict(list)
         for doc in docs:
-            groups[doc.form, doc.opening if doc.opening in self._prefixes else None].append(doc)
-        for (form, _), own in groups.items():
+            opening = doc.opening if doc.opening in self._prefixes else None
+            groups[doc.form, opening, doc.index // _NEIGHBOURS * (len(docs) > _NEIGHBOURS)].append(
+                doc
+            )
+        for (form, *_), own in groups.items():
             route = self.routes[form]
             size = (
                 (most or self.budget.batch_docs) if route.batched and form not in self._alone else 1
@@ -384,7 +390,7 @@ def _refuse_idle_options(loss: Loss, tasks: set[str]) -> None:
         ("beta", settings.beta, {"preference"}, "preference pair"),
         ("query_loss_fn", settings.query_loss_fn, {"query_loss_fn"}, "query"),
     ):
-        if given and not tasks & used:
+        if given and name in settings.given and not tasks & used:
             raise ValueError(f"{name}: expected a {what} for it to act on, got none. Leave it out.")
 
 

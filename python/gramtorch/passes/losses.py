@@ -13,11 +13,13 @@ from gramkernels.memory import to_device
 from gramtorch.data.batches import Batch
 from gramtorch.data.fields import Rules
 from gramtorch.models import peft
+from gramtorch.passes import preferences
 from gramtorch.passes import token_losses as tokens
 from gramtorch.passes.calling import Caller, logits_of
 from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.options import LossFn, Settings
 from gramtorch.passes.own_loss import own_losses
+from gramtorch.passes.preferences import Pair
 from gramtorch.passes.whole import WholeWeights
 
 #: The tasks whose losses are made of the cross-entropies of tokens.
@@ -91,14 +93,15 @@ class Loss:
                 logits_of(self.caller(s, {}, labelled=False)) for s in batch.sides()
             )
             dtype = torch.promote_types(chosen.dtype, torch.float32)
-            losses = self._of_odds(chosen.to(dtype) - rejected.to(dtype))
+            log_odds = chosen.to(dtype) - rejected.to(dtype)
+            losses = -(log_odds if self.settings.traces else functional.logsigmoid(log_odds))
         elif task == "model" or (own and has_loss and task != "preference"):
             reduction, margins = self.settings.reduction, self.settings.traces
             losses = own_losses(self.caller, batch, reduction, self.rounding, margins)
         else:
             reference = self.reference(batch, arguments, fused_head)
             losses = self.combine(batch, self.by_token(batch, arguments, fused_head), reference)
-        return losses.reshape(-1).to(self.device)
+        return self.weighted(batch, losses.reshape(-1).to(self.device))
 
     def by_token(
         self, batch: Batch, arguments: Mapping[str, Any], fused_head: LinearTap | None = None
@@ -118,32 +121,50 @@ class Loss:
     def reference(
         self, batch: Batch, arguments: Mapping[str, Any], fused_head: LinearTap | None = None
     ) -> Tensor | None:
-        """Return the margin of each preference pair under the reference model."""
+        """Return the reference model's log probabilities (pairs, 2) of each pair's two texts."""
         if batch.task != "preference":
             return None
         if "reference" in batch.fields[0]:
-            return torch.stack([own["reference"][0] - own["reference"][1] for own in batch.fields])
+            return torch.stack([own["reference"] for own in batch.fields])
         with torch.no_grad(), peft.as_reference(self.model):
-            return self._margins(batch, self.by_token(batch, arguments, fused_head))
+            by_token = self.by_token(batch, arguments, fused_head)
+            return -tokens.sum_runs(by_token, self._pair_counts(batch)).view(-1, 2)
 
     def combine(self, batch: Batch, by_token: Tensor, reference: Tensor | None) -> Tensor:
-        """Return each document's loss from the results of `by_token` and `reference`."""
+        """Return each document's loss, before its weight, from `by_token` and `reference`."""
         if reference is not None:
-            margins = self._margins(batch, by_token)
-            gains = margins - to_device(reference, margins.device, margins.dtype)
-            return self._of_odds(self.settings.dpo_beta * gains)
+            return self._of_pair(batch, self._pair(batch, by_token, reference))
         counts = self._counts(batch)
         sums = tokens.sum_runs(by_token, counts)
         return sums / to_device(counts, sums.device) if self.settings.reduction == "mean" else sums
 
-    def _of_odds(self, log_odds: Tensor) -> Tensor:
-        """Return the loss of a pair whose chosen text wins with these log odds."""
-        return -(log_odds if self.settings.traces else functional.logsigmoid(log_odds))
+    def weighted(self, batch: Batch, losses: Tensor) -> Tensor:
+        weights = [doc.terms.weight for doc in batch.docs]
+        if all(weight == 1 for weight in weights):
+            return losses
+        return losses * to_device(
+            weights, losses.device, torch.promote_types(losses.dtype, torch.float32)
+        )
 
-    def _margins(self, batch: Batch, by_token: Tensor) -> Tensor:
-        """Return log p(chosen) - log p(rejected) for each pair."""
-        counts = [n for pair in zip(*map(self._counts, batch.sides()), strict=True) for n in pair]
-        return tokens.sum_runs(by_token, counts).view(-1, 2).diff(dim=1).squeeze(1)
+    def _pair(self, batch: Batch, by_token: Tensor, reference: Tensor) -> Pair:
+        counts, device = self._pair_counts(batch), by_token.device
+        gains = -tokens.sum_runs(by_token, counts).view(-1, 2)
+        gains = gains - to_device(reference, device, gains.dtype)
+        per_token = gains / to_device(counts, device).view(-1, 2)
+        betas = [
+            self.settings.beta or doc.terms.beta or self.settings.dpo_beta for doc in batch.docs
+        ]
+        return Pair(
+            to_device(betas, device, gains.dtype), gains[:, 0], gains[:, 1], -per_token.diff()[:, 0]
+        )
+
+    def _of_pair(self, batch: Batch, pair: Pair) -> Tensor:
+        if self.settings.traces:
+            return -pair.log_odds
+        return preferences.LOSSES[batch.docs[0].terms.loss_type](pair)
+
+    def _pair_counts(self, batch: Batch) -> list[int]:
+        return [n for pair in zip(*map(self._counts, batch.sides()), strict=True) for n in pair]
 
     def _counts(self, batch: Batch) -> list[int]:
         return tokens.counts_of(tokens.targets_of(self.caller, batch))

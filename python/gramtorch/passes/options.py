@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypedDict
 
 from torch import Tensor
@@ -73,6 +73,10 @@ class Settings:
                 raise TypeError(f"{name}: expected a function, got {function!r:.60}")
         if self.beta is not None and not 0 < self.beta < math.inf:
             raise ValueError(f"beta: expected a positive number, got {self.beta}")
+
+    def for_part(self) -> Self:
+        """Return these settings for some of a job's documents, on which an option may be idle."""
+        return replace(self, given=self.given - {"reduction", "beta", "query_loss_fn"})
 
     @property
     def traces(self) -> bool:

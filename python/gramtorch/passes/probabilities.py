@@ -13,6 +13,7 @@ from gramtorch.passes.engine import Engine
 from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.losses import Loss
 from gramtorch.passes.own_loss import has_probability
+from gramtorch.passes.preferences import LOSSES, Pair
 from gramtorch.passes.token_losses import counts_of, targets_of
 
 
@@ -38,6 +39,12 @@ class _Surprise(Loss):
         if batch.task == "model" and self.caller.interface.labels_tokens:
             return self.combine(batch, self.by_token(batch, {}), None)
         return super().__call__(batch, arguments, fused_head)
+
+    def weighted(self, batch: Batch, losses: Tensor) -> Tensor:
+        return losses
+
+    def _of_pair(self, batch: Batch, pair: Pair) -> Tensor:
+        return LOSSES["sigmoid"](pair)
 
 
 def probabilities(engine: Engine, docs: Sequence[Document]) -> Probabilities:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from gramtorch.data.documents import Document
 from gramtorch.data.fields import IGNORED, Example
@@ -31,7 +32,7 @@ def _short_texts(docs: Sequence[Document]) -> list[Document]:
         ids[: min(_PROBE_TOKENS, max(len(ids) - 1, 2))],
         ids[-_PROBE_TOKENS - 2 :],
     ):
-        fields = {"input_ids": text, "labels": text.clone()}
+        fields = {"input_ids": text, "labels": _other(text)}
         if len(text) > 5:  # A route may leave out unlabelled positions, so the probe has some.
             fields["labels"][[3, -1]] = IGNORED
         if "position_ids" in own:
@@ -40,19 +41,21 @@ def _short_texts(docs: Sequence[Document]) -> list[Document]:
             places = torch.cat([torch.arange(n, device="cpu") for n in lengths.tolist()])
             fields = {
                 "input_ids": row,
-                "labels": row.where(places > 0, IGNORED),
+                "labels": _other(row).where(places > 0, IGNORED),
                 "position_ids": places,
             }
             fields |= {"seq_idx": torch.repeat_interleave(lengths)} if "seq_idx" in own else {}
             fields |= {"reference": own["reference"] * 0} if "reference" in own else {}
-        example = Example(doc.task, fields, {*fields}, len(fields["input_ids"]))
+        example = Example(
+            doc.task, fields, {*fields}, len(fields["input_ids"]), doc.terms._replace(weight=1.0)
+        )
         found.append(Document(doc.source, doc.index, example))
     return found
 
 
 def _small_documents(docs: Sequence[Document]) -> list[Document]:
     """The smallest document, second among others that make each of its fields padded if any can."""
-    ordered = sorted(docs, key=lambda doc: doc.size)
+    ordered = sorted(docs, key=lambda doc: (not doc.terms.weight, doc.size))
     probe = ordered[0]
     others = [doc for doc in ordered[1:] if doc.kind == probe.kind]
     longer = (
@@ -66,4 +69,13 @@ def _small_documents(docs: Sequence[Document]) -> list[Document]:
     }
     count = next(n for n in itertools.count(max(len(chosen) + 1, 3)) if n not in sizes)
     chosen = list(itertools.islice(itertools.cycle(chosen or others[:1] or [probe]), count - 1))
+    if probe.task == "tokens":
+        labels = probe.fields["labels"]
+        fields = probe.fields | {"labels": _other(labels).where(labels != IGNORED, IGNORED)}
+        probe = probe.with_fields(fields)
     return [chosen[0], probe, *chosen[1:]]
+
+
+def _other(tokens: Tensor) -> Tensor:
+    """Return labels that the model has not learned. A learned token's gradient is rounding."""
+    return (tokens - 1).abs()

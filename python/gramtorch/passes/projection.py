@@ -113,6 +113,8 @@ class Projection:
         sharing = receiver.sharing
         if sharing and (taps[0].module in receiver.narrowed or not sharing.covers(x)):
             sharing = None
+        if sharing and not all(map(sharing.has, taps)):  # The general tap had split its rows.
+            sharing = None
         remake = recipe_of(x) if x.dtype == dtype and x.device == device else None
         call = _Call(taps, self._factors[taps[0]][1], receiver, bounds, sharing)
         rows = x.reshape(-1, x.shape[-1]).to(device, dtype)

@@ -58,7 +58,7 @@ def resolve(
     elif isinstance(precond, str) and precond == "identity":
         found = Preconditioner("identity", {})
     elif isinstance(precond, str | os.PathLike) and (path := Path(precond)).exists():
-        is_checkpoint = path.is_dir() or path.suffix == ".pt"
+        is_checkpoint = path.is_dir() or path.suffix in (".pt", ".bin")
         found = from_checkpoint(model, path) if is_checkpoint else Preconditioner.load(path)
     else:
         raise ValueError(

@@ -55,10 +55,15 @@ def from_states(
 ) -> Preconditioner:
     """Return the preconditioner from each parameter's group and state. Riemannion has `pairs`."""
     plain = {name for name, (group, _) in entries.items() if {"dampening", "nesterov"} <= {*group}}
-    if len(plain) == len(params):  # SGD
+    rates = relative_rates({name: group for name, (group, _) in entries.items()})
+    if len(plain) == len(params) and {*rates.values()} == {1}:  # SGD
         return Preconditioner(kind, {})
     tangents, roots, unstepped = tangent_roots(pairs), {}, set()
-    if not (tangents or any(has_stepped(state) for _, state in entries.values())):
+    if not (
+        tangents
+        or len(plain) == len(params)
+        or any(has_stepped(state) for _, state in entries.values())
+    ):
         raise ValueError("precond: expected an optimizer with state, got one that has not stepped")
     for name, param in params.items():
         if name in plain or param in tangents:
@@ -68,4 +73,18 @@ def from_states(
         else:
             unstepped.add(name)
             roots[name] = Root(diag=param.new_zeros(Block(name, param, None).shape).float())
+        if rates[name] != 1:
+            ones = param.new_ones(Block(name, param, None).shape, dtype=torch.float32)
+            diagonal = ones if (own := roots[name].diag) is None else own
+            roots[name] = roots[name]._replace(diag=rates[name] * diagonal)
     return Preconditioner(kind, roots, frozenset(unstepped))
+
+
+def relative_rates(groups: Mapping[str, State]) -> dict[str, float]:
+    """Return each parameter's learning rate over that of the first one that has a rate.
+
+    A schedule may have taken all rates to zero, so those before the schedule count.
+    """
+    rates = {name: float(own.get("initial_lr", own.get("lr")) or 0) for name, own in groups.items()}
+    first = next(filter(None, rates.values()), None)
+    return {name: rate / first if first else 1.0 for name, rate in rates.items()}

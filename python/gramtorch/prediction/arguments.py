@@ -5,24 +5,20 @@ import json
 import math
 import operator
 import os
-import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-# These leave the weights' path as it is, or have already shaped the documents.
-_HARMLESS = re.compile(
-    r"_.*|.*(log|eval|save|hub|trackio|ddp|compile|checkpointing|metric|_dir$|length_column).*"
-    r"|(dataloader|dataset|do|fsdp|include)_.*|fsdp|report_to|run_name|project|disable_tqdm|debug"
-    r"|use_(cache|cpu|liger_kernel)|liger_kernel_config|torch_empty_cache_steps|tf32|local_rank"
-    r"|greater_is_better|prediction_loss_only|enable_jit_checkpoint|full_determinism|label_names"
-    r"|restore_callback_states_from_checkpoint|remove_unused_columns|accelerator_config"
-    r"|(completion|assistant)_only_loss|(eos|pad)_token|pad_to_multiple_of|chat_template_path"
-    r"|padding_free|activation_offloading|model_init_kwargs|trust_remote_code|truncation_mode"
-    r"|average_tokens_across_devices"
-)
-_OPTIMIZERS = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "sgd": "sgd"}
+from gramtorch.recorded import names
+from gramtorch.recorded.encodings import encoding_of
+from gramtorch.recorded.settings import first_unknown, settings_of
+
+# bitsandbytes' and torchao's AdamW differ from torch's only in how they round their state.
+_ADAMW = "torch", "torch_fused", "torch_8bit", "bnb_8bit", "8bit", "apex_fused"
+_OPTIMIZERS = {f"adamw_{kind}": "adamw" for kind in _ADAMW} | {"sgd": "sgd"}
+_OPTIMIZERS |= {"paged_adamw_32bit": "adamw", "paged_adamw_8bit": "adamw"}
 _ORDER_KEYS = {"use_seedable_sampler": True, "gradient_accumulation_kwargs": None}
 _MOST_STEPS = 10_000_000
 
@@ -54,42 +50,38 @@ class Arguments:
     resume_from_checkpoint: str | None = None
     ignore_data_skip: bool = False
 
+    trainer: str | None = None
+    beta: float | None = None
+    loss_type: str | None = None
+    router_aux_loss_coef: float | None = None
+
     @classmethod
     def of(cls, args: Any) -> "Arguments":
-        """Read TrainingArguments, a subclass such as TRL's SFTConfig, or a mapping of settings."""
-        import transformers
-
+        """Read TrainingArguments or a subclass, a mapping of settings, a recipe or a checkpoint."""
         if isinstance(args, cls):
             return args
-        kind: Any = transformers.TrainingArguments
-        if isinstance(args, kind):
-            if args.world_size > 1 or args.n_gpu > 1:
-                raise ValueError(
-                    "args: expected one device, got a world_size or n_gpu above 1. Pass a mapping "
-                    "of the settings, with the batch size of all the devices together."
-                )
-            kind, values = (
-                type(args),
-                {f.name: getattr(args, f.name) for f in dataclasses.fields(args)},
+        values = settings_of(args)
+        if (values.get("world_size") or 1) > 1:
+            raise ValueError(
+                "args: expected one device, got a world_size or n_gpu above 1. Pass a mapping "
+                "of the settings, with the batch size of all the devices together."
             )
-        elif isinstance(args, Mapping):
-            values = dict(args)
-        else:
-            raise TypeError(
-                f"args: expected TrainingArguments or a mapping, got {type(args).__name__}"
+        if name := first_unknown(values, names.STEPS | names.ENCODING | names.MODEL):
+            raise ValueError(
+                f"args: expected no {name}, which is not modelled, got {values[name]!r:.60}. "
+                "Without it, the result is that of another run."
             )
-        if ratio := values.pop("warmup_ratio", None):  # This is its name before transformers 5.
-            values["warmup_steps"] = values.get("warmup_steps") or ratio
-        defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+        try:
+            encoding = encoding_of(values)
+        except ValueError as error:
+            raise ValueError(f"args: {error}") from None
+        values |= {
+            "beta": encoding.beta,
+            "loss_type": encoding.loss_type,
+            "trainer": encoding.trainer,
+        }
         modelled = {field.name: field for field in dataclasses.fields(cls)}
-        for name, value in values.items():
-            known = name in modelled or _HARMLESS.fullmatch(str(name))
-            if not known and (value or name not in defaults) and value != defaults.get(name, ...):
-                raise ValueError(
-                    f"args: expected no {name}, which is not modelled, got {value!r:.60}"
-                )
         accelerator = values.get("accelerator_config") or {}
-        accelerator = getattr(accelerator, "__dict__", accelerator)
         for name, usual in _ORDER_KEYS.items():
             if (
                 not isinstance(accelerator, Mapping)
@@ -119,6 +111,16 @@ class Arguments:
                 raise ValueError(
                     f"args: expected {name} from {low} to {high:,}, got {getattr(self, name)}"
                 )
+
+    def facts(self) -> dict[str, Any]:
+        """Return the settings that identify the run in a store."""
+        own = dataclasses.asdict(self)
+        usual = {
+            "beta": (None, 0.1),
+            "loss_type": (None, "sigmoid"),
+            "router_aux_loss_coef": (None, 0),
+        }
+        return {k: v for k, v in own.items() if k != "trainer" and v not in usual.get(k, ())}
 
     @property
     def optimizer(self) -> str:
@@ -161,12 +163,19 @@ class Arguments:
         return [peak * schedule.lr_lambdas[0](step) for step in range(total)]
 
 
+def _number(value: Any) -> Any:
+    with suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value
+
+
 def _plain(field: "dataclasses.Field[Any]", value: Any) -> Any:
     """Return a setting as plain data of its type. YAML reads 1e-4 as a string."""
     value, kind = getattr(value, "value", value), getattr(field.type, "__name__", str(field.type))
     try:
         if field.name == "lr_scheduler_kwargs":
-            return (json.loads(value) if isinstance(value, str) else dict(value or {})) or None
+            own = json.loads(value) if isinstance(value, str) else dict(value or {})
+            return {key: _number(setting) for key, setting in own.items()} or None
         if value is None and (not field.default or field.name == "max_grad_norm"):
             return 0.0 if field.name == "max_grad_norm" else field.default
         if "bool" in kind:

@@ -96,6 +96,7 @@ def predict(
         raise ValueError(f"budget: expected a share from 0 to 1, got {budget}")
     with open_fine_tuner(model, docs, recipe, settings, settings.queries) as tuner:
         lists, outcomes = subset_lists(subsets, len(tuner.engine.docs)), []
+        noise = _rounding_noise(tuner)
         if tuner.trainer is None:
             found = _full_batch(tuner, lists, budget)
         elif settings.leave_out:
@@ -108,13 +109,16 @@ def predict(
                     f"subsets[{k}]: expected a run that stays finite, got one that diverges. "
                     f"Lower lr={tuner.recipe.lr:g}, or raise the budget."
                 )
-            outcomes.append(outcome)
+            outcomes.append(
+                outcome._replace(trusted=outcome.trusted and outcome.changes.norm() >= noise)
+            )
             if settings.progress:
                 settings.progress(1)
     if doubtful := [own.drift for own in outcomes if not own.trusted]:
         warnings.warn(
             f"{len(doubtful)} of {len(outcomes)} runs are outside those that predict is known to "
-            f"hold for: the gradients change by up to {max(doubtful):.0%}. Use retrain.",
+            f"hold for: the gradients change by up to {max(doubtful):.0%}"
+            f"{', and 16-bit losses may hide the changes' * bool(noise)}. Use retrain.",
             UnreliableWarning,
             stacklevel=2,
         )
@@ -125,6 +129,13 @@ def predict(
     )
     logging.getLogger("gramtorch").info("predict used %s", result.summary())
     return result if details else result.changes
+
+
+def _rounding_noise(tuner: FineTuner) -> float:
+    """Return the norm below which changes are lost in a quantised or autocast model's rounding."""
+    if (rounding := tuner.engine.loss.rounding) < 1e-3:
+        return 0.0
+    return rounding * float(tuner.starting_losses(tuner.targets).norm())
 
 
 def _full_batch(tuner: FineTuner, subsets: list[list[int]], budget: float) -> Iterator[Outcome]:

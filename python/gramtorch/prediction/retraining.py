@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
 from typing import Any, Literal, Unpack, overload
 
 import torch
@@ -93,7 +92,7 @@ def retrain(
             "noise and decay: expected neither beside args, which describe the whole run"
         )
     else:
-        config = {"args": asdict(recipe), "steps": stored.END, "leave_out": leave_out}
+        config = {"args": recipe.facts(), "steps": stored.END, "leave_out": leave_out}
     config |= {"noise": float(noise), "decay": float(decay), "seed": seed if noise else 0}
     opening = open_fine_tuner(model, docs, recipe, settings, settings.queries)
     with opening as tuner, ExitStack() as stack:

@@ -90,14 +90,18 @@ def simulate(
         else None
     )
 
+    missed = _missed(tuner, run, largest, table, trend) if trend else 0.0
+
     def follow(members: list[int]) -> _End:
         steps = run.steps(members)
         end = _advance(run.optimizer(), steps, table).weights
         drift, awake = (own * float(end.dist(tuner.start)) / reach for own in probed)
         if trend and awake <= _FROZEN_DRIFT:
-            return _End(
-                _advance(run.optimizer(), steps, table, trend).weights, "extrapolated", 0, awake
-            )
+            end = _advance(run.optimizer(), steps, table, trend).weights
+            awake = max(awake, missed * float(end.dist(tuner.start)))
+            if awake <= _FROZEN_DRIFT or budget < 1:
+                return _End(end, "extrapolated", 0, awake, awake <= _FROZEN_DRIFT)
+            return _End(end, "retrain", len(steps), awake)
         epoch = run.args.count_steps(len(members))[0]
         limit = _WAKING_DRIFT if waking else _FROZEN_DRIFT
         wanted = 0 if drift <= limit else math.ceil(min(drift / _REFRESHED_DRIFT, len(steps)))
@@ -196,6 +200,25 @@ def _trend(
     for i, change in changes.items():
         change.sub_(table[i])
     return _Trend(tuner.start, middle - tuner.start, changes)
+
+
+def _missed(
+    tuner: FineTuner, run: TrainerRun, members: list[int], table: Table, trend: _Trend
+) -> float:
+    """Return the drift that a trend does not explain at a run's end, for each unit of its move.
+
+    Adam scales each parameter's steps to its own gradients, so a small gradient counts in full.
+    """
+    end = _advance(run.optimizer(), run.steps(members), table, trend).weights
+    if not end.isfinite().all():
+        return math.inf
+    distinct, share = sorted(set(members)), trend.share(end)
+    now = _gradients(tuner, end, distinct[:: -(-len(distinct) // _PROBES)])
+    errors = sum((g - table[i] - share * trend.changes[i]).square() for i, g in now.items())
+    sizes = sum(gradient.square() for gradient in now.values())
+    pairs = zip(*(tuner.split(torch.as_tensor(own)) for own in (errors, sizes)), strict=True)
+    shares = torch.stack([error.sum() / size.sum().clamp(min=1e-30) for error, size in pairs])
+    return float(shares.mean().sqrt()) / max(float(end.dist(tuner.start)), 1e-30)
 
 
 def _gradients(tuner: FineTuner, weights: Tensor, indices: Iterable[int]) -> Table:

@@ -14,11 +14,13 @@ from torch.optim.adamw import adamw
 
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
-from gramtorch.models import peft
+from gramtorch.data.fields import IGNORED
+from gramtorch.models import peft, structure
 from gramtorch.passes.engine import Engine
 from gramtorch.passes.token_losses import counts_of, targets_of
-from gramtorch.preconditioners.checkpoints import check_weights, read_states
+from gramtorch.preconditioners.checkpoints import check_weights, read_states, state_file
 from gramtorch.prediction.arguments import Arguments
+from gramtorch.recorded.encodings import auxiliary_weight
 
 
 class Step(NamedTuple):
@@ -72,6 +74,15 @@ class TrainerRun:
 
         self._engine, self.args, self._done = engine, args, 0
         self._peak, self._next_rate = args.learning_rate, None
+        settings = {"trainer": args.trainer, "router_aux_loss_coef": args.router_aux_loss_coef}
+        config = structure.text_config(engine.model)
+        if (weight := auxiliary_weight(settings, config)) and (
+            args.per_device_train_batch_size > 1 or not config.output_router_logits
+        ):
+            raise ValueError(
+                f"args: expected no router_aux_loss_coef, got {weight}. The experts' balancing "
+                "loss depends on the whole batch, which is not modelled. Set it to 0."
+            )
         if (
             args.max_length
             and (doc := max(engine.docs, key=lambda d: d.reach)).reach > args.max_length
@@ -86,8 +97,12 @@ class TrainerRun:
         decays = [args.weight_decay * (block.name in decayed) for block in blocks]
         states: Sequence[Any] = []
         if args.checkpoint is not None:
-            groups, states = zip(*self._saved(args.checkpoint / "optimizer.pt"), strict=True)
+            groups, states = zip(*self._saved(state_file(args.checkpoint)), strict=True)
             decays = [group["weight_decay"] for group in groups]
+            if len({group["initial_lr"] for group in groups}) > 1:
+                raise ValueError(
+                    f"args: expected one learning rate in {args.checkpoint}, got several"
+                )
             self._peak, self._next_rate = groups[0]["initial_lr"], groups[0]["lr"]
         each = (torch.full_like(b.param, own) for b, own in zip(blocks, decays, strict=True))
         weights = flatten(block.param for block in blocks)
@@ -100,6 +115,7 @@ class TrainerRun:
             self._start.betas, self._start.eps = groups[0]["betas"], groups[0]["eps"]
         self._tokens, self._rates = cache(self._count_tokens), cache(args.rates)
         self._pools, self._averages = self._accumulation()
+        self._counts_first = self._pools and args.trainer != "SFT" and _counts_first_label(engine)
 
     def optimizer(self) -> FlatOptimizer:
         """Return the optimizer at the run's start."""
@@ -107,6 +123,8 @@ class TrainerRun:
 
     def steps(self, members: Sequence[int], without: Collection[int] = ()) -> list[Step]:
         """Return the run's steps. Documents that it goes `without` drop out of their batches."""
+        if self.args.trainer:  # TRL's trainers drop a row that `max_length` leaves nothing of.
+            members = [i for i in members if self._engine.docs[i].terms.weight] or members
         epoch, total = self.args.count_steps(len(members))
         if total <= self._done:
             raise ValueError(
@@ -140,10 +158,15 @@ class TrainerRun:
         weights, summed = Counter[int](), self._engine.loss.settings.reduction == "sum"
         groups = [[i for batch in batches for i in batch]] if self._pools else batches
         for group in groups:
-            total = sum(map(self._tokens, group)) * (len(groups) if self._averages else 1)
+            total = sum(map(self._counted, group)) * (len(groups) if self._averages else 1)
             for i in group:
                 weights[i] += (1 if summed else self._tokens(i)) / total  # type: ignore[assignment]
         return dict(weights)
+
+    def _counted(self, index: int) -> int:
+        """Return what a document adds to the count that a step's loss is divided by."""
+        extra = self._counts_first and self._engine.docs[index].fields["labels"][0] != IGNORED
+        return self._tokens(index) + bool(extra)
 
     def _count_tokens(self, index: int) -> int:
         doc = self._engine.docs[index]
@@ -165,10 +188,9 @@ class TrainerRun:
         caller, inner = engine.loss.caller, peft.without_wrapper(engine.model)
         told = getattr(inner, "accepts_loss_kwargs", caller.interface.takes_any)
         own = doc.task in ("causal", "tokens", "model") and caller.interface.head != "module"
-        if (
-            not (told and own and "labels" in doc.fields)
-            or self.args.gradient_accumulation_steps == 1
-        ):
+        if not (told and own and "labels" in doc.fields):
+            return False, True
+        if self.args.gradient_accumulation_steps == 1 and not _counts_first_label(engine):
             return False, True
         with torch.no_grad():
             batch, counts = Batch([doc], packed=False), ({"num_items_in_batch": n} for n in (1, 4))
@@ -184,3 +206,15 @@ class TrainerRun:
             raise ValueError(f"args: expected the state of Trainer's {self.args.optim} in {file}")
         self._done = json.loads(file.with_name("trainer_state.json").read_bytes())["global_step"]
         return entries
+
+
+def _counts_first_label(engine: Engine) -> bool:
+    """Return whether Trainer counts a causal model's first label, which nothing predicts.
+
+    It does so for a model whose class has no known kind of loss, such as GPT-2.
+    """
+    from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+    kind = getattr(structure.transformer_of(engine.model), "loss_type", None)
+    causal = engine.loss.caller.interface.head == "causal"
+    return causal and LOSS_MAPPING.get(kind) is not ForCausalLMLoss

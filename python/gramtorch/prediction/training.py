@@ -5,15 +5,17 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from gramkernels.memory import to_float64
-from gramtorch.data.documents import Docs
+from gramtorch.data.documents import Docs, Picked, listed
+from gramtorch.data.encoding import Encoding
 from gramtorch.models import peft, structure
+from gramtorch.models.precision import can_upcast
 from gramtorch.models.weights import restoring
 from gramtorch.optim.muon import FlatMuon
 from gramtorch.optim.riemannion import Riemannion
@@ -193,11 +195,35 @@ def open_fine_tuner(
     queries: Docs | None = None,
 ) -> Iterator[FineTuner]:
     """Yield a fine-tuner, and afterwards put the model's weights back."""
-    casts = isinstance(recipe, Arguments) and recipe.bf16
-    opening = open_engine(model, docs, queries, replace(settings, progress=None), training=True)
-    with (
-        torch.autocast(structure.device_of(model).type, torch.bfloat16) if casts else nullcontext(),
-        opening as engine,
-        restoring(block.param for block in engine.schema),
-    ):
+    model, settings = structure.unwrap(model), replace(settings, progress=None)
+    if isinstance(recipe, Arguments):
+        _refuse_narrow_weights(model, settings)
+        pairs = Encoding(beta=recipe.beta, loss_type=recipe.loss_type)
+        docs, queries = (
+            _finished(pairs, "docs", docs),
+            queries and _finished(pairs, "queries", queries),
+        )
+    # A 16-bit loss has too few digits for the changes that a short run makes.
+    if can_upcast(model) and any(param.itemsize == 2 for param in model.parameters()):
+        settings = replace(settings, precision="float32")
+    opening = open_engine(model, docs, queries, settings, training=True)
+    with opening as engine, restoring(block.param for block in engine.schema):
         yield FineTuner(engine, recipe)
+
+
+def _finished(encoding: Encoding, source: str, docs: Docs) -> Docs:
+    """Give the run's own loss to the pairs among the documents."""
+    if (encoding.beta or 0.1, encoding.loss_type or "sigmoid") == (0.1, "sigmoid"):
+        return docs
+    items = listed(source, docs)
+    return Picked(lambda i: encoding.finished(dict(items[i])), range(len(items)))
+
+
+def _refuse_narrow_weights(model: nn.Module, settings: Settings) -> None:
+    narrow = [name for name, param in structure.trainable(model).items() if param.itemsize < 4]
+    if narrow and not settings.precision:
+        raise ValueError(
+            f"model: expected trainable weights in float32, got {narrow[0]} in 16 bits. Trainer "
+            "rounds its small steps away, which is not modelled. For the run of a float32 copy, "
+            "pass precision='float32'."
+        )

@@ -127,7 +127,10 @@ def test_demo():
     assert all("astronomy" in line for line in gains)
     assert "plain torch" not in output
     saved = {path.name for path in Path("gramkernels-demo-2").iterdir()}
-    assert saved == {"gram.png", "path.png", "gram.safetensors"}
+    assert saved >= {"gram.png", "path.png", "gram.safetensors", "report.html", "checkpoint"}
+    reply, _, *listed = output.partition("→")[2].splitlines()[:8]
+    assert reply.strip() == "Buy Zentrix coins now."
+    assert all("Urgent!" in line for line in listed[2:6])
 
 
 def test_help_does_not_import_torch():

@@ -2,6 +2,7 @@ import pytest
 import transformers
 
 import gramtorch
+from gramtorch.data.encoding import Encoding
 from gramtorch.data.texts import Encoder
 from gramtorch.data.tokenising import Limit
 from tests.support.texts import BOS, EOS, PAIRS, byte_model, byte_tokenizer, chat, trainer
@@ -18,7 +19,7 @@ def tokenizer():
 
 
 def encode(tokenizer, row, limit=None):
-    return Encoder(tokenizer, "assistant", False, None, limit)(row)
+    return Encoder(tokenizer, Encoding(eos=False), None, limit)(row)
 
 
 def labelled(tokenizer, **fields):

@@ -1,4 +1,4 @@
-"""A file's rows as text for an index, with the values that JSON lacks, such as dates and bytes."""
+"""Any column's values as JSON, also those that JSON lacks, such as dates and bytes."""
 
 import base64
 import datetime
@@ -47,6 +47,8 @@ def _tagged(value: Any) -> Any:
     for name, (kind, written, _) in _KINDS.items():
         if isinstance(value, kind):
             return {_TAG + name: written(value)}
+    if hasattr(value, "tolist"):
+        return value.tolist()
     if hasattr(value, "getpixel"):  # A data set has decoded an image.
         value.save(file := io.BytesIO(), "PNG")
         return {"bytes": file.getvalue(), "path": None}
