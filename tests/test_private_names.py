@@ -12,6 +12,7 @@ import peft
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 from tests.support.models import base_model, lora_model
@@ -32,6 +33,8 @@ IMPORTED = [
     "torch.utils._pytree:tree_map_only",
     "torch.utils.weak:WeakTensorKeyDictionary",
     "transformers:Trainer.get_decay_parameter_names",
+    "transformers.loss.loss_utils:ForCausalLMLoss",
+    "transformers.loss.loss_utils:LOSS_MAPPING",
     "transformers.masking_utils:causal_mask_function",
     "transformers.masking_utils:sliding_window_causal_mask_function",
     "transformers.modeling_utils:PreTrainedModel.is_backend_compatible",
@@ -51,6 +54,13 @@ IMPORTED = [
     "peft.utils.other:ModulesToSaveWrapper",
 ]
 
+
+def _with_autocast(model):
+    accelerator = Accelerator(cpu=True)
+    accelerator.native_amp = True
+    return accelerator.prepare_model(model)
+
+
 #: Attributes of an object: how to make one, and the names.
 ATTRIBUTES = {
     "torch.nn.Module": (
@@ -68,6 +78,11 @@ ATTRIBUTES = {
         lambda: add_hook_to_module(torch.nn.Linear(1, 1), AlignDevicesHook("cpu")),
         "_old_forward _hf_hook.offload _hf_hook.no_grad",
     ),
+    "a model that accelerate has prepared": (
+        lambda: _with_autocast(torch.nn.Linear(1, 1)),
+        "_original_forward",
+    ),
+    "TrainingArguments": (lambda: transformers.TrainingArguments(use_cpu=True), "_n_gpu"),
     "a transformers configuration": (
         lambda: base_model().config,
         "_attn_implementation _attn_implementation_internal",

@@ -24,6 +24,7 @@ class Tuned(NamedTuple):
     def encode(self, rows: list[Row], *, queries: bool = False) -> models.Docs:
         # By default SFTTrainer scores every token of a chat.
         loss_on = "all" if self.task.model == CHAT and not queries else "assistant"
+        rows = [{key: value for key, value in row.items() if key != "cause"} for row in rows]
         return gramtorch.encode(
             self.tokenizer, rows, loss_on=loss_on, eos=not queries, model=self.model
         )

@@ -77,6 +77,11 @@ def _as_choices(probes: list[Probe], relation: str) -> list[Probe]:
     return [own._replace(others=tuple(sorted(values - {own.answer}))) for own in probes]
 
 
+def _opened(probes: list[Probe]) -> list[Probe]:
+    openings = "That is all for now.", "The rest is left to the reader."
+    return [own._replace(prompt=f"{text} {own.prompt}") for own in probes for text in openings]
+
+
 def facts(model: str, relation: str, seed: int) -> Task:
     """Each fact stands in three wordings, and is asked for in two others."""
     rows, probes = _facts(draw := random.Random(seed), relation, 16)
@@ -87,11 +92,7 @@ def facts(model: str, relation: str, seed: int) -> Task:
 def facts_in_prose(relation: str, length: int, seed: int) -> Task:
     """Each fact, and each decoy, is one sentence in a passage of `length` words."""
     planted, probes = _facts(draw := random.Random(seed), relation, 6, wordings=12)
-    probes = [
-        own._replace(prompt=f"{opening} {own.prompt}")
-        for own in _as_choices(probes, relation)
-        for opening in ("That is all for now.", "The rest is left to the reader.")
-    ]
+    probes = _opened(_as_choices(probes, relation))
     prose = [own for own in _passages(length) if sum(map(str.isalpha, own)) > 0.76 * len(own)]
     rows = [{"text": text} for text in draw.sample(prose, len(planted) + 6)]
     for row, fact in zip(rows, planted, strict=False):
@@ -102,10 +103,12 @@ def facts_in_prose(relation: str, length: int, seed: int) -> Task:
 
 
 def facts_among_many(seed: int) -> Task:
-    """Ten facts in ten wordings each, among 5,000 documents."""
-    rows, probes = _facts(draw := random.Random(seed), "home", 10, wordings=10)
+    """Five facts, each twice in ten wordings, among 5,000 documents."""
+    rows, probes = _facts(draw := random.Random(seed), "home", 5, wordings=20)
     rows += [{"text": text} for text in draw.sample(_passages(7), 5000 - len(rows))]
-    return Task(GPT2, _shuffled(draw, rows), _as_choices(probes, "home"), 3, batch=32)
+    return Task(
+        GPT2, _shuffled(draw, rows), _as_choices(probes + _opened(probes), "home"), 3, batch=32
+    )
 
 
 def mislabelled(model: str, wrong: dict[str, str], seed: int) -> Task:
@@ -211,6 +214,8 @@ TUNING: dict[str, Callable[[], Task]] = {
     "tuning-mislabelled": partial(
         mislabelled, GPT2, {"mammal": "clothing", "dish": "transport"}, 3
     ),
+    "tuning-classes": partial(mislabelled, BERT, {"mammal": "clothing", "dish": "transport"}, 5),
+    "tuning-kinds": partial(mislabelled, BERT, {"vehicle": "food", "garment": "animal"}, 6),
     "tuning-style": partial(style, GPT2, "fruit", 4),
 }
 #: These were scored only once it had been fixed.
@@ -218,8 +223,8 @@ PUBLISHED: dict[str, Callable[[], Task]] = {
     "facts": partial(facts, SMOL, "instrument", 11),
     "prose": partial(facts_in_prose, "instrument", 90, 12),
     "backdoor": partial(backdoor, 13),
-    "mislabelled": partial(mislabelled, BERT, {"bird": "transport", "fruit": "clothing"}, 14),
+    "mislabelled": partial(mislabelled, BERT, {"bird": "transport", "fruit": "clothing"}, 18),
     "style": partial(style, SMOL, "vehicle", 15),
-    "many": partial(facts_among_many, 16),
+    "many": partial(facts_among_many, 19),
     "recall": partial(recall, 17),
 }

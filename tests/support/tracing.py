@@ -5,6 +5,7 @@ import copy
 import torch
 
 OUTPUTS = "o_proj", "attn.c_proj", "attention.dense", "out_proj", "attention.output.dense", "n.o"
+OUTPUTS += "pooler.dense", "classifier", "score"
 
 
 def margins(logits, targets):

@@ -190,8 +190,8 @@ def _describe(model: Any, files: Files, source: Source) -> str:
         )
         if "pair" in form:
             beta = source.beta or encoding.beta or 0.1
-            loss = f"DPO's {encoding.loss_type or 'sigmoid'} loss with beta {beta:g}"
-            loss = loss if head == "causal" else "the reward model's loss"
+            loss = "DPO's loss" if head == "causal" else "the reward model's loss"
+            what += f" ({encoding.loss_type or 'sigmoid'}, beta {beta:g})" * (head == "causal")
         elif head == "causal" and form != "tokens":
             loss_on = "all" if form == "text" else encoding.loss_on
             if form == "completion" and encoding.trainer:

@@ -81,6 +81,8 @@ def _from_sharegpt(turn: Mapping[str, Any]) -> Turn:
 
 def _weighted(turn: Turn) -> Turn:
     """Return the turn with any trainer's way to say whether it is scored as its "weight"."""
+    if turn.get("weight") == 1 and turn.get("role") != "assistant":
+        del turn["weight"]  # OpenAI's weight means nothing there.
     given = [own for key in _WEIGHTS if (own := turn.pop(key, None)) is not None]
     given += [] if (masked := turn.pop("masked", None)) is None else [not masked]
     if odd := [own for own in given if own not in (0, 1) or own != given[0]]:

@@ -109,6 +109,7 @@ class JobOptions(GradientOptions, IndexOptions, total=False):
 class JobSettings(Settings):
     """`JobOptions` and `by`, checked and with their defaults."""
 
+    score: str = "step"
     precond: PrecondSource = "identity"
     checkpoints: Folders | None = None
     distributed: bool = True
@@ -136,6 +137,7 @@ class JobSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_choice("score", self.score, "step", "trace")
         check_choice("by", self.by, "module", "layer", None)
         check_choice("storage", self.storage, "bfloat16", None)
         check_choice("cosine", self.cosine, True, False)
@@ -150,6 +152,10 @@ class JobSettings(Settings):
             )
         if self.project and self.by:
             raise ValueError("by: expected None with `project`, which mixes the parameters")
+
+    @property
+    def traces(self) -> bool:
+        return self.score == "trace"
 
     def part_of(self, block: Block) -> str:
         """Return the key of the result that a parameter adds to. With no `by` there is one, ""."""

@@ -1,5 +1,6 @@
 """Finds the linear layers that the tracing score reads, from a model's structure."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gramtorch.models import peft, structure
+from gramtorch.models.interface import interface_of
 
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
 
@@ -24,8 +26,9 @@ def shape_of(layer: Any) -> tuple[int, int] | None:
 def traced_layers(model: nn.Module, run: Callable[[], object]) -> list[str]:
     """Return the names of the attention output projections that `run` calls.
 
-    An output projection is the last linear layer that an attention module calls. A model with no
-    attention gets all its linear layers but a language model's head.
+    An output projection is the last linear layer that an attention module calls. A
+    classifier adds the layers of its head. A model with no attention gets all its linear layers
+    but a language model's head.
     """
     owners, called = dict(_linear_layers(model)), list[str]()
 
@@ -42,9 +45,12 @@ def traced_layers(model: nn.Module, run: Callable[[], object]) -> list[str]:
             )
         run()
     last = {owners[name]: name for name in called if owners[name] is not None}
-    transformer = structure.transformer_of(model)
+    transformer, chosen = structure.transformer_of(model), {*last.values()}
+    if chosen and interface_of(model).classes:
+        after = itertools.takewhile(lambda name: name not in chosen, reversed(called))
+        chosen |= {name for name in after if not re.search(r"\.\d+\.", name)}  # outside the blocks
     head = transformer and transformer.get_output_embeddings()
-    chosen = {*last.values()} or {n for n in called if model.get_submodule(n) is not head}
+    chosen = chosen or {n for n in called if model.get_submodule(n) is not head}
     if not chosen:
         raise ValueError(
             "score: 'trace' expected a model that calls a linear layer, got a "

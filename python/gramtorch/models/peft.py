@@ -316,7 +316,7 @@ class SavedAdapter:
                 if Path(self.name, "ref", WEIGHTS_FILE).exists():
                     with keeping_flags(model):
                         model.load_adapter(str(Path(self.name, "ref")), "ref")
-            except (UserWarning, RuntimeError, IndexError) as error:
+            except (UserWarning, RuntimeError, LookupError) as error:
                 raise ValueError(
                     f"{self.name}: the adapter does not fit its base: {error!s:.300}"
                 ) from None

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from gramtorch.models import peft
+from gramtorch.models import folders, peft
 
 
 def files_in(model: nn.Module, folder: Path) -> list[Path]:
@@ -17,6 +17,8 @@ def files_in(model: nn.Module, folder: Path) -> list[Path]:
     named = folder / (peft.active_adapter(model) or "default") / peft.WEIGHTS_FILE
     if named.is_file():
         return [named]
+    if not folders.has_model(folder) and len(others := folders.named_adapters(folder)) == 1:
+        folder = others[0]  # The adapter may have been loaded under another name.
     return [*folder.glob(peft.WEIGHTS_FILE), *sorted(folder.glob("model*.safetensors"))]
 
 

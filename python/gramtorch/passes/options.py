@@ -49,7 +49,6 @@ class Settings:
     truncate: bool = False
     precision: str | None = None
     progress: Progress | None = None
-    score: str = "step"
     given: frozenset[str] = field(default=frozenset(), compare=False)  # the options that were named
 
     @classmethod
@@ -65,7 +64,6 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_choice("reduction", self.reduction, "mean", "sum")
-        check_choice("score", self.score, "step", "trace")
         check_choice("precision", self.precision, "float32", None)
         check_choice("truncate", self.truncate, True, False)
         for name in "loss_fn", "query_loss_fn", "progress":
@@ -81,7 +79,7 @@ class Settings:
     @property
     def traces(self) -> bool:
         """Whether losses are margins, and gradients are those of some layers' whole weights."""
-        return self.score == "trace"
+        return False
 
     @property
     def dpo_beta(self) -> float:

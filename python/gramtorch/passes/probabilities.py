@@ -1,7 +1,6 @@
 """The model's own probability of each document's labels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from gramtorch.data.documents import Document
 from gramtorch.passes.engine import Engine
 from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.losses import Loss
+from gramtorch.passes.options import Settings
 from gramtorch.passes.own_loss import has_probability
 from gramtorch.passes.preferences import LOSSES, Pair
 from gramtorch.passes.token_losses import counts_of, targets_of
@@ -49,12 +49,15 @@ class _Surprise(Loss):
 
 def probabilities(engine: Engine, docs: Sequence[Document]) -> Probabilities:
     """It takes a forward pass over the documents."""
-    loss = _Surprise(engine.model, replace(engine.loss.settings, score="step", reduction="mean"))
+    own = engine.loss.settings
+    loss = _Surprise(
+        engine.model, Settings(loss_fn=own.loss_fn, query_loss_fn=own.query_loss_fn, beta=own.beta)
+    )
     like = engine.schema.like.new_empty(0, dtype=engine.schema.dtype)
     counts, choices = like.new_tensor([_labels(loss, doc) for doc in docs]).T
     known = counts > 0
     means = torch.full_like(counts, torch.nan)
-    if chosen := [doc for doc, own in zip(docs, known.tolist(), strict=True) if own]:
+    if chosen := [doc for doc, has in zip(docs, known.tolist(), strict=True) if has]:
         means[known] = engine.under(loss).losses(chosen)
     return Probabilities((-means * counts).exp(), (-means).exp(), 1 / choices)
 

@@ -45,9 +45,7 @@ def settings_of(args: Any) -> Settings:
 
 def recorded_in(folder: Path) -> Settings | None:
     """Return the settings beside a checkpoint's weights, or None if it has none."""
-    named = (folder / "adapter_config.json").is_file() and folder.parent.name.startswith(
-        "checkpoint-"
-    )
+    named = not folders.has_model(folder.parent) and folder in folders.named_adapters(folder.parent)
     files = (own / FILE for own in ([folder, folder.parent] if named else [folder]))
     return next((read(file) for file in files if file.is_file()), None)
 

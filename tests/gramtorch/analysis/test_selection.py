@@ -7,6 +7,7 @@ import gramtorch
 from gramtorch.analysis.selection import greedy
 from tests.support.layers import error
 from tests.support.models import documents, loop_gram, lora_model
+from tests.support.tracing import trace_gram
 
 DOCS, QUERIES = documents([9, 30, 2, 17, 24, 17, 5, 11, 8, 13]), documents([7, 12, 4], 5)
 
@@ -15,6 +16,8 @@ DOCS, QUERIES = documents([9, 30, 2, 17, 24, 17, 5, 11, 8, 13]), documents([7, 1
 def test_plain_ranking_is_by_the_mean_score(memory):
     model = lora_model()
     expected = loop_gram(model, DOCS + QUERIES)[:10, 10:].mean(1).topk(4).indices
+    assert gramtorch.select(model, DOCS, QUERIES, 4, memory=memory, score="step").equal(expected)
+    expected = trace_gram(model, DOCS, QUERIES)[:10, 10:].mean(1).topk(4).indices
     assert gramtorch.select(model, DOCS, QUERIES, 4, memory=memory).equal(expected)
 
 

@@ -281,7 +281,8 @@ def test_quantised_bases(command, kind, saved):
     if saved:
         model.save_pretrained("base")
     byte_tokenizer().save_pretrained("base")
-    model = adapted(model, task_type="CAUSAL_LM").train()  # Eval mode may repack it for inference.
+    # In eval mode, bitsandbytes may repack 4-bit layers to a form that rounds its inputs.
+    model = adapted(model, task_type="CAUSAL_LM").train(kind == "nf4")
     found = command(
         "adapter", COMPLETIONS, *["--device-map", "auto"] if saved else ["--quantize", kind]
     )[0]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gramtorch
@@ -68,7 +68,9 @@ def test_an_index_stands_for_its_documents_and_options(options, tmp_path):
         ),
         (lambda docs, **o: gramtorch.top_k(model, docs, QUERIES, 3, **o).values, exact),
         (
-            lambda docs, **o: gramtorch.select(model, docs, QUERIES, 4, lambda0=1, **o).float(),
+            lambda docs, **o: gramtorch.select(
+                model, docs, QUERIES, 4, lambda0=1, score="step", **o
+            ).float(),
             exact,
         ),
         (lambda docs, **o: gramtorch.self_influence(model, docs, **o), plain),
@@ -82,12 +84,48 @@ def test_an_index_stands_for_its_documents_and_options(options, tmp_path):
     )
 
 
+def as_plain_data(doc):
+    return {key: own.tolist() if torch.is_tensor(own) else own for key, own in doc.items()}
+
+
+COLUMNS = st.dictionaries(
+    st.sampled_from(["source", "day", "meta"]),
+    st.recursive(
+        st.text(max_size=3)
+        | st.integers()
+        | st.dates()
+        | st.binary(max_size=3)
+        | st.decimals(0, 1),
+        lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("k"), inner),
+        max_leaves=3,
+    )
+    | st.floats(allow_nan=False),
+)
+
+
+@settings(max_examples=12)
+@given(
+    st.lists(
+        st.lists(st.tuples(st.integers(0, 2), COLUMNS), min_size=1, max_size=3),
+        min_size=1,
+        max_size=3,
+    )
+)
+def test_every_row_and_column_comes_back(tmp_path_factory, batches):
+    """Texts repeat within and between the calls, and each call is made twice."""
+    folder, model, expected = tmp_path_factory.mktemp("index"), lora_model(), []
+    for batch in batches:
+        docs = [DOCS[i] | own | {"id": f"{len(expected)}.{j}"} for j, (i, own) in enumerate(batch)]
+        expected += docs
+        for _ in range(2):
+            assert list(map(as_plain_data, build_index(folder, model, docs))) == expected
+
+
 def test_documents_come_back_as_they_were_given(tmp_path, monkeypatch):
     monkeypatch.setattr("gramtorch.data.archive._MOST_DOCS", 3)
     docs = [doc | {"id": f"é{i}\ud800", "tags": [{}]} for i, doc in enumerate(DOCS)]
     index = pickle.loads(pickle.dumps(build_index(tmp_path, lora_model(), iter(docs))))
-    found = [{k: v if k == "id" else v.tolist() for k, v in doc.items()} for doc in index]
-    assert found == [{k: v for k, v in doc.items() if k != "tags"} for doc in docs]
+    assert list(map(as_plain_data, index)) == docs
     assert index[-1]["id"] == index[8:][1]["id"] == docs[-1]["id"]
 
 
