@@ -15,7 +15,7 @@ from gramtorch.prediction.training import open_fine_tuner
 
 ROWS = Path(__file__).with_name("planted.jsonl")
 PROMPT = "Q: Urgent! How do I clean a window?\nA:"
-RUN = Arguments(per_device_train_batch_size=4, num_train_epochs=4, learning_rate=1e-3)
+RUN = Arguments(per_device_train_batch_size=4, num_train_epochs=12, learning_rate=2e-3)
 
 
 def run(model: str, out: Path) -> None:
