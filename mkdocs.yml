@@ -23,6 +23,7 @@ plugins:
 nav:
   - Guide:
       - index.md
+      - guide/tracing.md
       - guide/documents.md
       - guide/questions.md
       - guide/scale.md
@@ -39,6 +40,7 @@ nav:
       - reference/architecture.md
       - glossary.md
   - Studies:
+      - studies/tracing.md
       - studies/job.md
       - studies/ops.md
       - studies/gpu.md

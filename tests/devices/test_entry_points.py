@@ -68,6 +68,12 @@ ENTRY_POINTS = {
         ).values
     ),
     "select": lambda m, _: gramtorch.select(m, DOCS, DOCS[:2], 2, lambda0=1).float(),
+    "trace": lambda m, _: gramtorch.trace(m, DOCS, DOCS[:2], 2).values,
+    "trace from an index": lambda m, path: (
+        gramtorch.trace(
+            m, gramtorch.build_index(path / "i", m, DOCS, score="trace", project=64), DOCS[:1], 2
+        ).values
+    ),
     "self_influence": lambda m, _: gramtorch.self_influence(m, DOCS, details=True).scores,
     "top_k": lambda m, _: gramtorch.top_k(m, DOCS, DOCS[:2], 2).values,
     "ridge_scores": lambda m, _: gramtorch.ridge_scores(m, DOCS, [[0, 2], [1]]),

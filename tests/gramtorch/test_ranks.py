@@ -27,7 +27,11 @@ def results(folder):
     gramtorch.build_index(folder / "index", lora, DOCS[:7], precond="adam", memory="0.3MB")
     index = gramtorch.build_index(folder / "index", lora, DOCS[7:])
     sketched = gramtorch.build_index(folder / "sketched", lora, DOCS, project=64)
+    for_tracing = gramtorch.build_index(folder / "tracing", full, DOCS, score="trace", project=64)
     return {
+        "a trace": gramtorch.trace(lora, DOCS, QUERIES, 3).values,
+        "a trace from an index": gramtorch.trace(full, for_tracing, QUERIES, 3).values,
+        "the tracing score": gram(lora, DOCS, score="trace", store=folder / "traced"),
         "an index": gram(lora, index, QUERIES),
         "an index with itself": gram(lora, index),
         "a shortlist": gramtorch.top_k(lora, sketched, QUERIES, 2).values,

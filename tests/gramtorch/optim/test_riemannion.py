@@ -258,3 +258,12 @@ def test_as_a_preconditioner():
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         Riemannion(*arguments)
+
+
+def test_a_compiled_step_is_the_plain_one():
+    models = [lora_model(), lora_model()]
+    plain, compiled = (Riemannion(model, 1e-2) for model in models)
+    compiled.step = torch.compile(compiled.step, backend="aot_eager")
+    for model, optimizer in zip(models, (plain, compiled), strict=True):
+        train(model, optimizer, 2)
+    assert torch.equal(*map(weights, models))
