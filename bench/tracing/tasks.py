@@ -218,7 +218,7 @@ TUNING: dict[str, Callable[[], Task]] = {
     "tuning-kinds": partial(mislabelled, BERT, {"vehicle": "food", "garment": "animal"}, 6),
     "tuning-style": partial(style, GPT2, "fruit", 4),
 }
-#: These were scored only once it had been fixed.
+#: No choice was made on these.
 PUBLISHED: dict[str, Callable[[], Task]] = {
     "facts": partial(facts, SMOL, "instrument", 11),
     "prose": partial(facts_in_prose, "instrument", 90, 12),

@@ -67,7 +67,8 @@ ENTRY_POINTS = {
             m, gramtorch.build_index(path / "i", m, DOCS, project=32), DOCS[:2], 1
         ).values
     ),
-    "select": lambda m, _: gramtorch.select(m, DOCS, DOCS[:2], 2, lambda0=1).float(),
+    "select": lambda m, _: gramtorch.select(m, DOCS, DOCS[:2], 2, lambda0=1, score="step").float(),
+    "select by tracing": lambda m, _: gramtorch.select(m, DOCS, DOCS[1:2], 3, lambda0=1).float(),
     "trace": lambda m, _: gramtorch.trace(m, DOCS, DOCS[:2], 2).values,
     "trace from an index": lambda m, path: (
         gramtorch.trace(

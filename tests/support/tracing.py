@@ -54,9 +54,9 @@ def signals(model, layers, doc, loss):
     ]
 
 
-def whitener(covariance):
+def whitener(covariance, tokens):
     values, vectors = torch.linalg.eigh(covariance)
-    damped = values + values.mean()
+    damped = values + values[-tokens:].mean()
     return vectors * (damped * (values / damped).sum()).rsqrt()
 
 
@@ -79,7 +79,7 @@ def trace_gram(
         chosen = [layer[i] for i in sample or range(len(docs))]
         x, dy = map(torch.cat, zip(*chosen, strict=True))
         x = x[dy.any(1)]
-        right, left = whitener(x.T @ x / len(x)), whitener(dy.T @ dy)
+        right, left = whitener(x.T @ x / len(x), len(x)), whitener(dy.T @ dy, len(x))
         features = torch.stack([((dy @ left).T @ (x @ right)).flatten() for x, dy in layer])
         gram = gram + features @ features.T
     return gram / gram.diagonal().outer(gram.diagonal()).sqrt() if normalised else gram

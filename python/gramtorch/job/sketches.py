@@ -56,8 +56,8 @@ class CountSketch:
 class TwoSidedSketch:
     """Random signs mix each layer's x and dy into fewer columns, so no whole gradient is formed."""
 
-    # The entries of such a sketch are not independent. This is their measured effect.
-    error = 1.25
+    # The entries of such a sketch are not independent. On three fine-tunes this was 1.2 to 1.5.
+    error = 1.5
 
     def __init__(
         self, schema: Schema, diagonals: Mapping[Block, Tensor], width: int, seed: int

@@ -1,7 +1,8 @@
 """The tracing score's preconditioner, which whitens x and dy by their covariances over tokens.
 
-Each side gets W with W Wᵀ ∝ (C + λ I)⁻¹, where λ is the mean eigenvalue of its covariance C. The
-scale gives every layer an equal part: whitened, x has a mean square of 1 and dy a total one of 1.
+Each side gets W with W Wᵀ ∝ (C + λ I)⁻¹, where λ is the mean eigenvalue of its covariance C. With
+fewer tokens than columns, it is the mean of those that can be above zero. The scale gives every
+layer an equal part: whitened, x has a mean square of 1 and dy a total one of 1.
 """
 
 from collections.abc import Sequence
@@ -37,7 +38,8 @@ def whiten(sample: Sample) -> dict[str, Root]:
     sums, roots = sample.sums("covariances", _add), {}
     for block in sample.engine.schema:
         dy, x, tokens = (sums.pop(f"{block.name}/{part}") for part in ("dy", "x", "tokens"))
-        roots[block.name] = Root(None, _whitener(dy), _whitener(x.div_(tokens.clamp(min=1))))
+        count = tokens[0].clamp(min=1)
+        roots[block.name] = Root(None, _whitener(dy, count), _whitener(x.div_(count), count))
     return roots
 
 
@@ -58,12 +60,12 @@ def _add(sums: Sums, gradients: Gradients) -> None:
         add_term(sums, f"{block.name}/x", gramkernels.gram((x * counted).T))
 
 
-def _whitener(covariance: Tensor) -> Tensor:
+def _whitener(covariance: Tensor, tokens: Tensor) -> Tensor:
     """Return W, for which W.T @ covariance @ W has a trace of 1. It overwrites the covariance.
 
     The damped matrix has a condition number of at most its size, so its own type is enough.
     """
-    mean = covariance.diagonal().mean()
+    mean = covariance.trace() / tokens.clamp(max=len(covariance))
     scale = torch.where(mean > 0, mean, torch.inf).rsqrt()  # A layer with no signal gets W = 0.
     damped, size = covariance.mul_(scale).mul_(scale), len(covariance)
     damped.diagonal().add_(1)

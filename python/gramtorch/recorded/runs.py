@@ -94,7 +94,9 @@ def load_checkpoint(
         base: where an adapter's base model is, if not where the adapter says.
         fresh: take the untrained adapter that the checkpoint's configuration describes, from the
             run's seed. A prediction of the run starts there.
-        dtype, device, quantize: as for the command. The device is a GPU if there is one.
+        dtype: "float32", "bfloat16" or "float16", for the base model.
+        device: where the model goes. The default is a GPU if there is one.
+        quantize: "nf4", "nf4-double", "fp4" or "int8", if the run quantised its base on loading.
     """
     choice = Choice(os.fspath(folder), dtype=dtype, device=device, quantize=quantize, fresh=fresh)
     return opened(choice._replace(base=None if base is None else os.fspath(base)), adapted=False)
