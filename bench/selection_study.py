@@ -43,9 +43,9 @@ def trial(run: runs.Tuned, seed: int, copies: int) -> dict[str, tuple[float, int
     """Return each way's change of the unseen texts' loss, and how much gibberish it chose."""
     draw = random.Random(seed)
     texts, vocabulary = kinds(draw), range(run.tokenizer.vocab_size)
-    asked = run.encode(texts[seed % len(texts)][EACH:])
+    asked = run.encode([{"text": text} for text in texts[seed % len(texts)][EACH:]])
     pool = [{"input_ids": draw.sample(vocabulary, 12)} for _ in range(EACH)]
-    pool += run.encode([text for own in texts for text in own[:EACH]])
+    pool += run.encode([{"text": text} for own in texts for text in own[:EACH]])
     for doc in pool * (copies - 1):  # A near-copy lacks one token.
         ids, gone = doc["input_ids"], draw.randrange(len(doc["input_ids"]))
         pool.append({"input_ids": ids[:gone] + ids[gone + 1 :]})

@@ -38,6 +38,7 @@ PAIR_LOSSES = (
     "apo_zero",
     "apo_down",
 )
+_BAD_NUMBER = re.compile(r"(?i)\s*[-+]?([\d.,]+|nan|inf)\s*")
 #: Inputs that transformers' models take through `**kwargs`, and that change their loss.
 _HIDDEN_INPUTS = {"shift_labels", "num_items_in_batch"}
 _PER_TOKEN = "attention_mask", "token_type_ids", "mm_token_type_ids", "position_ids", "seq_idx"
@@ -95,8 +96,8 @@ def parse(doc: Mapping[str, Any], rules: Rules) -> Example:
 
 
 def is_weight(key: str, value: Any) -> bool:
-    """Return False for a plain "weight" that is no number, which then has another meaning."""
-    return key != "weight" or _number(value) is not None
+    """Return False for a plain "weight" that is not meant as a number, such as "3 kg"."""
+    return key != "weight" or _number(value) is not None or bool(_BAD_NUMBER.fullmatch(str(value)))
 
 
 def weight_of(row: Mapping[str, Any]) -> float | None:

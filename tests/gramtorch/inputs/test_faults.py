@@ -361,3 +361,9 @@ def test_a_job_leaves_another_model_with_the_same_config_alone():
 def test_an_unknown_setting_is_refused():
     with pytest.raises(ValueError, match="logit_penalty"):
         gramtorch.retrain(adapted(llama()), texts(2), [[0, 1]], args={"logit_penalty": 0.5})
+
+
+@pytest.mark.parametrize("weight", ["0,5", "NaN", float("inf")])
+def test_a_weight_that_is_a_broken_number_is_refused(weight):
+    with pytest.raises(ValueError, match="'weight' to be one finite number"):
+        gramtorch.encode(byte_tokenizer(), [{"text": "Tides rise.", "weight": weight}])
