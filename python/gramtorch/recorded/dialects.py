@@ -72,7 +72,22 @@ def translated(given: Mapping[Any, Any]) -> Settings:
         settings = {"learning_rate": _RATES[settings["trainer"]], "max_length": 1024} | settings
     if settings.get("use_peft"):
         settings = {"lora_r": 16, "lora_alpha": 32} | settings
+    settings |= _quantisation(settings.get("model_init_kwargs"))
     return {k: v for k, v in settings.items() if k not in names.HARMLESS and k[:1] != "_"}
+
+
+def _quantisation(loading: Any) -> Settings:
+    """Return a BitsAndBytesConfig among a model's loading options, in the names of a recipe."""
+    config = loading.get("quantization_config") if isinstance(loading, Mapping) else None
+    if not isinstance(config, Mapping):
+        return {}
+    own = {str(name).lstrip("_"): value for name, value in config.items()}
+    return {
+        "load_in_4bit": own.get("load_in_4bit"),
+        "load_in_8bit": own.get("load_in_8bit"),
+        "bnb_4bit_quant_type": own.get("bnb_4bit_quant_type", "fp4"),
+        "use_bnb_nested_quant": own.get("bnb_4bit_use_double_quant"),
+    }
 
 
 def _renamed(settings: Settings, new: Mapping[str, str]) -> Settings:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+import trl
 import yaml
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
@@ -183,6 +184,25 @@ def test_predict_follows_the_checkpoint_and_says_where_it_starts():
         fresh.model, done.train_dataset.remove_columns("weight"), [range(4)], args=done.args
     )
     assert error(found, expected[0]) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"load_in_8bit": True}, "int8"),
+        ({"load_in_4bit": True}, "fp4"),
+        (
+            {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+            "nf4-double",
+        ),
+    ],
+)
+def test_a_recorded_quantisation_is_followed(options, name):
+    loading = {"quantization_config": transformers.BitsAndBytesConfig(**options)}
+    args = trl.SFTConfig("run", bf16=False, model_init_kwargs=loading)
+    torch.save(args, "training_args.bin")
+    for own in args, "training_args.bin":
+        assert encodings.quantisation_of(settings.settings_of(own)) == name
 
 
 def test_a_pickle_runs_no_code():
