@@ -158,8 +158,9 @@ def _read_line(name: str, files: Files) -> str:
         "loss_type",
         "beta",
     )
-    keys += "dataset_text_field", "router_aux_loss_coef", "packing"
-    usual = {"dataset_text_field": "text", "packing": False}
+    usual = {"dataset_text_field": "text", "router_aux_loss_coef": None, "packing": False}
+    usual |= {"load_in_4bit": False, "load_in_8bit": False}
+    keys += tuple(usual)
     read = [f"{key}={own[key]}" for key in keys if own.get(key) not in (None, usual.get(key))]
     template = "the recipe's" if own.get("chat_template") else "the tokenizer's"
     if named := own.get("template") or own.get("chat_template_path"):
