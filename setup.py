@@ -16,7 +16,7 @@ setup(
             "gramkernels._C",
             sources=sorted(glob("csrc/*.cpp")),
             depends=sorted(glob("csrc/*.h")),
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            define_macros=[("Py_LIMITED_API", "0x030F0000")],
             py_limited_api=True,
             optional=True,  # With no compiler the install goes on, and the ops take plain torch.
             extra_compile_args=[
@@ -33,5 +33,5 @@ setup(
             extra_link_args=["-undefined", "dynamic_lookup"] if APPLE else OPENMP,
         )
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp315"}},
 )

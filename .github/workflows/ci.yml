@@ -16,23 +16,21 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       # Two environments with torch's CUDA build need the room.
       - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
 
-  oldest:
+  # The GPU report needs no install, so that it runs on the older software of rented machines.
+  gpu-image:
     runs-on: ubuntu-latest
     timeout-minutes: 60
-    env:
-      TORCH: torch
-      PACKAGES: -c .ci/oldest.txt
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
       - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: ./run test
-      - run: ./run standin
-      - run: ./run compile
+      - run: pip install -r .ci/gpu-image.txt
+      - run: python bench/gpu_report.py --toy
+      - run: pytest -n auto tests/gramkernels/backends/gpu -m compiles

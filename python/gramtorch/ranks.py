@@ -9,15 +9,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from gramkernels.memory import empty
-
-T = TypeVar("T")
 
 # Ranks meet this often. Each meeting leaves a rank idle for up to one batch.
 _ROUND_SECONDS = 30.0
@@ -40,7 +38,7 @@ class Ranks:
         #: How many ranks share this machine's memory and disk.
         self.local_size = hosts.count(hosts[self.rank])
 
-    def all_gather(self, function: Callable[[], T]) -> list[T]:
+    def all_gather[T](self, function: Callable[[], T]) -> list[T]:
         """Call the function on every rank, and return all the results.
 
         An error on one rank is raised on all.
@@ -65,7 +63,7 @@ class Ranks:
         """Wait until every rank has come here."""
         self.all_gather(lambda: None)
 
-    def on_first(self, function: Callable[[], T]) -> T:
+    def on_first[T](self, function: Callable[[], T]) -> T:
         """Call the function on rank 0 alone, and return its result on every rank."""
         results: list[Any] = self.all_gather(lambda: None if self.rank else function())
         return results[0]
@@ -81,7 +79,7 @@ class Ranks:
                         "Pass distributed=False for a job of one rank's own."
                     )
 
-    def partition(self, items: Sequence[T], size: Callable[[T], int]) -> list[T]:
+    def partition[T](self, items: Sequence[T], size: Callable[[T], int]) -> list[T]:
         """Return this rank's share of the items, so that all shares have about the same size."""
         if self.size == 1:
             return list(items)
@@ -93,7 +91,7 @@ class Ranks:
                 own.append(item)
         return own
 
-    def gather_stream(self, work: Iterable[T]) -> Iterator[T]:
+    def gather_stream[T](self, work: Iterable[T]) -> Iterator[T]:
         """Yield what every rank's `work` yields.
 
         The ranks exchange results every few seconds, so one that has died is soon noticed.
@@ -117,7 +115,7 @@ class Ranks:
             busy = any(more for _, more in turns)
             yield from (item for items, _ in turns for item in items)
 
-    def for_each(self, items: Iterable[T], action: Callable[[T], object]) -> None:
+    def for_each[T](self, items: Iterable[T], action: Callable[[T], object]) -> None:
         """Call `action` on this rank's own items, keeping in step as `gather_stream` does."""
 
         def work() -> Iterator[None]:

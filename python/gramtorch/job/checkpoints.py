@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -16,10 +16,8 @@ from gramtorch.models.patching import reserved
 from gramtorch.preconditioners.checkpoints import read_states, state_file
 from gramtorch.preconditioners.optimizers import relative_rates
 
-T = TypeVar("T")
 
-
-def summed(model: nn.Module, settings: JobSettings, compute: Callable[[JobSettings], T]) -> T:
+def summed[T](model: nn.Module, settings: JobSettings, compute: Callable[[JobSettings], T]) -> T:
     """Return Σ rate · compute(settings), or with no checkpoints just `compute(settings)`.
 
     The result is a tensor, or a list or dict of tensors. The model's weights are put back.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -19,8 +19,6 @@ from gramtorch.models import structure
 from gramtorch.preconditioners import ESTIMATORS, fit, needs_of
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.ranks import Ranks, open_ranks
-
-T = TypeVar("T")
 
 
 class Sum(NamedTuple):
@@ -129,7 +127,7 @@ def with_fixed_precond(model: nn.Module, docs: Docs, settings: JobSettings) -> J
     return replace(settings, precond=estimate(model, docs, settings.for_part()))
 
 
-def on_part(
+def on_part[T](
     model: nn.Module,
     docs: Docs,
     rows: Sequence[int],

@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gramkernels.memory import empty
-
-T = TypeVar("T")
 
 _PIECE_BYTES = 128 << 20
 
@@ -25,7 +23,7 @@ class Transfers:
         #: Whether tasks run beside the caller, which must then leave their tensors alone.
         self.overlaps = worker is not None
 
-    def submit(self, task: Callable[[], T]) -> "Future[T]":
+    def submit[T](self, task: Callable[[], T]) -> Future[T]:
         """Start a task after the device's work so far. Its own work is done when its result is."""
         if self._worker is None:
             done = Future[T]()
@@ -35,7 +33,7 @@ class Transfers:
             self._run, task, torch.cuda.current_stream(self._device).record_event()
         )
 
-    def ahead(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
+    def ahead[T](self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
         """Yield each task's result. The next task runs while the caller works on this one."""
         if not self.overlaps:
             yield from (task() for task in tasks)
@@ -48,7 +46,7 @@ class Transfers:
         if running:
             yield running.result()
 
-    def _run(self, task: Callable[[], T], ready: Any) -> T:
+    def _run[T](self, task: Callable[[], T], ready: Any) -> T:
         assert self._stream
         with torch.cuda.stream(self._stream):
             self._stream.wait_event(ready)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +40,6 @@ from gramtorch.ranks import Ranks
 
 OnAttempt = Callable[[bool], None] | None
 
-T = TypeVar("T")
 
 # A batch of a large corpus comes from so many neighbours, since documents are read from files.
 _NEIGHBOURS = 4096
@@ -198,7 +197,7 @@ class Engine:
         return torch.stack([found[doc] for doc in docs]).to(like.device, self.schema.dtype)
 
     @staticmethod
-    def _retrying(work: Callable[[], T]) -> T:
+    def _retrying[T](work: Callable[[], T]) -> T:
         """Start the work again for as long as it fails in a way that smaller batches can mend."""
         while True:
             with suppress(_RetryError):

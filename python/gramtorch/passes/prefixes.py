@@ -8,7 +8,6 @@ since its values differ.
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,8 +15,6 @@ from torch import Tensor
 from gramkernels.memory import empty
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
-
-T = TypeVar("T")
 
 _FEWEST_DOCS, _SAMPLE = 4, 8
 # A group takes batches of its own, which pays only if it spares this many tokens.
@@ -99,7 +96,7 @@ class Sharing:
             self._prefix.ids, self._prefix.outputs = self._prefix.ids[: self._known], self._new
 
 
-def _interleaved(first: Sequence[T], second: Sequence[T]) -> list[T]:
+def _interleaved[T](first: Sequence[T], second: Sequence[T]) -> list[T]:
     return [item for pair in zip(first, second, strict=True) for item in pair]
 
 

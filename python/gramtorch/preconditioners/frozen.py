@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -11,15 +11,13 @@ from gramkernels import Root, transform_gradients, transform_signals
 from gramtorch.files import tensorfile
 from gramtorch.passes.gradients import Block, Factors, Gradients, Schema
 
-Held = TypeVar("Held", Tensor, Factors)
-
 _FORMAT = tensorfile.Format("gramkernels.preconditioner", 1)
 
 
 IDENTITY = Root()
 
 
-def transform(root: Root, held: Held) -> Held:
+def transform[Held: (Tensor, Factors)](root: Root, held: Held) -> Held:
     """Apply a root's map T to gradients (documents, rows, cols), or to their factors."""
     if isinstance(held, Factors):
         right, left = transform_signals(root, held.right, held.left)
@@ -141,7 +139,7 @@ class Bound:
                 for chunk in block.view(gradients.dense).split(block.chunk):
                     chunk.copy_(transform(root, chunk))
 
-    def precondition(self, block: Block, gradient: Held) -> Held:
+    def precondition[Held: (Tensor, Factors)](self, block: Block, gradient: Held) -> Held:
         """Return P g for gradients (documents, rows, cols), or for factors if P has no diagonal."""
         self.check(block, gradient)
         diag, left, right, without = root = self.of(block)
