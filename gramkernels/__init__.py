@@ -1,6 +1,7 @@
 """Preconditioned Gram matrices of per-document gradients, as torch ops."""
 
 from gramkernels import checks, layers, memory
+from gramkernels.backends.races import Verdict, speed_verdicts, verdict_folder
 from gramkernels.backends.selection import backend_for, backend_status, use_backend
 from gramkernels.backends.trials import SlowPathWarning
 from gramkernels.ops.fit import Spectrum, fit_ridge
@@ -25,6 +26,7 @@ __all__ = [
     "SlowPathWarning",
     "Spectrum",
     "Subsets",
+    "Verdict",
     "backend_for",
     "backend_status",
     "checks",
@@ -42,8 +44,10 @@ __all__ = [
     "ridge_path",
     "ridge_solve",
     "riemannion_step",
+    "speed_verdicts",
     "subset_lists",
     "transform_gradients",
     "transform_signals",
     "use_backend",
+    "verdict_folder",
 ]

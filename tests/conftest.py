@@ -46,6 +46,12 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_races(monkeypatch):
+    """Tests want the kernels, also at toy sizes where they would lose, and leave no verdicts."""
+    monkeypatch.setattr("gramkernels.backends.races.is_timed", lambda device: False)
+
+
 @pytest.fixture
 def routes(monkeypatch):
     """The routes that the self-check has chosen so far."""

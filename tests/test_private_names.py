@@ -25,6 +25,7 @@ IMPORTED = [
     "torch:_C._disabled_torch_function_impl",
     "torch:_C.DispatchKey.AutogradFunctionality",
     "torch:_foreach_lerp_",
+    "torch:cuda._sleep",
     "torch:Tensor._make_wrapper_subclass",
     "torch:ops.aten.mm.default._schema.is_mutable",
     "torch:ops.mkldnn._linear_pointwise",

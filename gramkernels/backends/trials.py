@@ -1,9 +1,10 @@
 """Tries a GPU shortcut against plain torch on the user's own device, before it is first used."""
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,13 +44,26 @@ def passes(what: str, key: tuple[Any, ...], trial: Trial) -> bool:
     return verdict
 
 
+def allows_tf32(device: torch.device) -> bool:
+    """Return whether torch may round this device's float32 products to TF32."""
+    return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@contextmanager
+def plain_modes(device: torch.device) -> Iterator[None]:
+    """Leave the caller's modes, and any checkpoint, whose hooks must not see a trial's tensors."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+    ):
+        yield
+
+
 def _problem(device: torch.device, trial: Trial) -> str | None:
-    rough = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     try:
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.enable_grad())
-            stack.enter_context(torch.autocast(device.type, enabled=False))
+        with plain_modes(device):
             pairs = trial()
     except torch.OutOfMemoryError:
         raise
@@ -58,7 +72,7 @@ def _problem(device: torch.device, trial: Trial) -> str | None:
     for found, expected in pairs:
         gap = float((found.detach() - expected.detach()).norm() / expected.detach().norm())
         tolerance = _TOLERANCES.get(found.dtype, _FLOAT32_TOLERANCE)
-        if not gap <= max(tolerance, _TF32_TOLERANCE * rough):
+        if not gap <= max(tolerance, _TF32_TOLERANCE * allows_tf32(device)):
             return f"it is {gap:.1e} away from plain torch"
     return None
 
@@ -70,16 +84,33 @@ def samples(device: torch.device, dtype: torch.dtype, *shapes: Sequence[int]) ->
     return [tensor.to(device, dtype) for tensor in drawn]
 
 
-def with_gradients(
-    fused: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor]
-) -> list[tuple[Tensor, Tensor]]:
-    """The results and gradients of `fused`, each beside that of `plain` in float32."""
-    sides = []
-    # The caller may be inside a checkpoint, whose hooks must not see these tensors.
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        for function, dtype in (fused, None), (plain, torch.float32):
-            leaves = [t.detach().to(dtype or t.dtype).requires_grad_() for t in inputs]
+class Rivals(NamedTuple):
+    """A fused layer, the same function in plain torch, and inputs for both."""
+
+    fused: Callable[..., Tensor]
+    plain: Callable[..., Tensor]
+    inputs: Sequence[Tensor]
+
+    def compared(self) -> list[tuple[Tensor, Tensor]]:
+        """The fused result and gradients, each beside that of plain torch in float32."""
+        ours = _with_gradients(self.fused, self.inputs)
+        return list(
+            zip(ours, _with_gradients(self.plain, [t.float() for t in self.inputs]), strict=True)
+        )
+
+    def raced(self) -> tuple[Callable[[], object], Callable[[], object]]:
+        """A forward and a backward pass of each."""
+        leaves = [tensor.detach().requires_grad_() for tensor in self.inputs]
+
+        def run(function: Callable[..., Tensor]) -> None:
             result = function(*leaves)
-            (pull,) = samples(result.device, torch.bfloat16, (2, *result.shape))
-            sides.append([result, *torch.autograd.grad(result, leaves, pull[1].to(result.dtype))])
-    return list(zip(*sides, strict=True))
+            torch.autograd.grad(result, leaves, result.detach())
+
+        return partial(run, self.fused), partial(run, self.plain)
+
+
+def _with_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    result = function(*leaves)
+    (pull,) = samples(result.device, torch.bfloat16, (2, *result.shape))
+    return [result, *torch.autograd.grad(result, leaves, pull[1].to(result.dtype))]

@@ -3,6 +3,9 @@
 Each function runs a kernel where the tensor's back end has one, and plain torch elsewhere.
 """
 
+from gramkernels.backends.split import Weight, splits
+from gramkernels.backends.trials import allows_tf32
+from gramkernels.backends.trials import passes as passes_trial
 from gramkernels.layers.attention import Packing, causal_attention, has_attention_kernel
 from gramkernels.layers.cross_entropy import (
     ROW_PARTS,
@@ -12,15 +15,7 @@ from gramkernels.layers.cross_entropy import (
     margin,
 )
 from gramkernels.layers.gates import ACTIVATIONS, gated
-from gramkernels.layers.matmul import (
-    Affine,
-    Weight,
-    affines,
-    allows_tf32,
-    compute_dtype,
-    linear,
-    splits,
-)
+from gramkernels.layers.matmul import Affine, affines, compute_dtype, linear
 from gramkernels.layers.norms import rms_norm
 from gramkernels.layers.rotary import rotate
 
@@ -41,6 +36,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_margin",
     "margin",
+    "passes_trial",
     "rms_norm",
     "rotate",
     "splits",

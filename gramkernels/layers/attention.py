@@ -1,21 +1,24 @@
 """Causal attention within packed documents, which needs no padding and no mask."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
 from gramkernels.backends.interface import Attention, LayerKernels
+from gramkernels.backends.races import ENTRIES, wins
 from gramkernels.backends.selection import backend_for, layer_kernels_for
-from gramkernels.backends.trials import passes, samples, with_gradients
+from gramkernels.backends.trials import Rivals, passes, samples
 from gramkernels.checks import check_float, check_indices, check_like, read_bounds
 from gramkernels.memory import empty_like, to_device
 
-_WIDEST_HEAD = 256
+_WIDEST_HEAD, _RACED_LENGTH = 256, 512
+_WHAT = "The attention kernel"
 
 
 class Packing:
@@ -46,11 +49,23 @@ class Packing:
 def has_attention_kernel(
     q: Tensor, k: Tensor, window: int | None = None, cap: float | None = None
 ) -> bool:
-    """Whether `causal_attention` has a kernel for these. Its plain torch is a loop, and slow."""
+    """Whether `causal_attention` has a kernel for these that does not lose to torch's own.
+
+    Without a kernel it is a loop, and slow.
+    """
+    if not _has_kernel(q, k, window, cap):
+        return False
+    # For a window or a cap, torch would keep an entry for every pair of tokens.
+    if window is not None or cap is not None or not (kernels := layer_kernels_for(q)):
+        return True
+    key = q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2]
+    return wins(_WHAT, key, partial(_race, kernels, *key))
+
+
+def _has_kernel(q: Tensor, k: Tensor, window: int | None, cap: float | None) -> bool:
     if kernels := layer_kernels_for(q):
         key = q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2], cap is not None
-        trial = partial(_try, kernels, *key)
-        return q.shape[2] <= _WIDEST_HEAD and passes("The attention kernel", key, trial)
+        return q.shape[2] <= _WIDEST_HEAD and passes(_WHAT, key, partial(_try, kernels, *key))
     return backend_for(q) == "cpu" and window is None and cap is None
 
 
@@ -90,7 +105,7 @@ def causal_attention(
         )
     if known is not None and (len(known) != len(packing.bounds) - 1 or min(known) < 0):
         raise ValueError(f"known: expected a count of rows for each document, got {known!r:.60}")
-    if not has_attention_kernel(q, k, window, cap):
+    if not _has_kernel(q, k, window, cap):
         return reference(q, k, v, packing, scale, window, cap)
     if kernels := layer_kernels_for(q):
         return _OnGpu.apply(q, k, v, kernels, (*packing.limits(q.device), scale, window, cap))
@@ -186,8 +201,34 @@ def _try(
     packing = Packing(torch.tensor([0, short, tokens], device="cpu"), tokens)
     scale, window, cap = size**-0.5, 2 * tokens // 3, 3.0 if capped else None
     settings = *packing.limits(device), scale, window, cap
-    return with_gradients(
+    return Rivals(
         lambda q, k, v: _OnGpu.apply(q, k, v, kernels, settings),
         lambda q, k, v: reference(q, k, v, packing, scale, window, cap),
         samples(device, dtype, *((tokens, count, size) for count in (heads, key_heads, key_heads))),
-    )
+    ).compared()
+
+
+def _race(
+    kernels: LayerKernels,
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: int,
+    key_heads: int,
+    size: int,
+) -> tuple[Callable[[], object], Callable[[], object]]:
+    """torch's attention gets its best case: documents of one length, which need no padding."""
+    docs = min(max(2 * ENTRIES // (_RACED_LENGTH * heads * size), 1), 32)
+    tokens = docs * _RACED_LENGTH
+    packing = Packing(torch.arange(docs + 1, device="cpu") * _RACED_LENGTH, tokens)
+    settings = *packing.limits(device), size**-0.5, None, None
+
+    def stock(*inputs: Tensor) -> Tensor:
+        q, k, v = (t.unflatten(0, (docs, -1)).transpose(1, 2) for t in inputs)
+        k, v = (t.repeat_interleave(heads // key_heads, 1) for t in (k, v))
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    return Rivals(
+        lambda q, k, v: _OnGpu.apply(q, k, v, kernels, settings),
+        stock,
+        samples(device, dtype, *((tokens, count, size) for count in (heads, key_heads, key_heads))),
+    ).raced()

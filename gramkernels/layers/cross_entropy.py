@@ -5,6 +5,7 @@ The margin loss is −log(p / (1 − p)) for the target's probability p, and the
 softplus.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,9 +15,11 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from gramkernels.backends.interface import LayerKernels
+from gramkernels.backends.races import ENTRIES, wins
 from gramkernels.backends.selection import cpu_layers_for, layer_kernels_for
+from gramkernels.backends.split import Weight
 from gramkernels.backends.trials import passes, samples
-from gramkernels.layers.matmul import Weight, linear
+from gramkernels.layers.matmul import linear
 
 # Logits that plain torch forms at once: a slice for each core's L2 cache on a CPU.
 _CPU_LOGITS, _GPU_LOGITS = 1 << 20, 1 << 25
@@ -80,7 +83,8 @@ class _Margin(torch.autograd.Function):
         kernels, way = layer_kernels_for(hidden), _by_columns
         if kernels:
             key = hidden.device, hidden.dtype, len(weight.matrix), transform.cap is not None
-            if passes("The fused cross-entropy", key, partial(_try, kernels, *key)):
+            what, race = "The fused cross-entropy", partial(_race, kernels, *key[:3])
+            if passes(what, key, partial(_try, kernels, *key)) and wins(what, key[:3], race):
                 way = partial(_by_rows, kernels)
         losses, gradient = way(hidden, weight, bias, targets, transform, ctx.needs_input_grad[0])
         ctx.save_for_backward(gradient)
@@ -178,5 +182,19 @@ def _try(
     exact = logits.to(torch.float32, copy=True).requires_grad_()
     expected = margin(transform(exact), targets)
     (gradient,) = torch.autograd.grad(expected.sum(), exact)
+    alone, _ = kernels.cross_entropy(logits, targets, *transform, backward=False)
     losses, factor = kernels.cross_entropy(logits, targets, *transform, backward=True)
-    return [(losses, expected), (logits, gradient / factor)]
+    return [(alone, expected), (losses, expected), (logits, gradient / factor)]
+
+
+def _race(
+    kernels: LayerKernels, device: torch.device, dtype: torch.dtype, width: int
+) -> tuple[Callable[[], object], Callable[[], object]]:
+    (logits,) = samples(device, dtype, (max(4 * ENTRIES // width, 1), width))
+    targets = logits.new_zeros(len(logits), dtype=torch.int64)
+
+    def stock() -> None:
+        leaf = logits.detach().requires_grad_()
+        functional.cross_entropy(leaf.float(), targets).backward()
+
+    return partial(kernels.cross_entropy, logits, targets, 1.0, None, backward=True), stock

@@ -10,8 +10,9 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from gramkernels.backends.interface import RowKernels
+from gramkernels.backends.races import layer_serves
 from gramkernels.backends.selection import row_kernels_for
-from gramkernels.backends.trials import passes, samples, with_gradients
+from gramkernels.backends.trials import Rivals, samples
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -28,7 +29,7 @@ def gated(gates: Tensor, ups: Tensor, activation: str) -> Tensor:
     fits = (gates.shape, gates.dtype, gates.device) == (ups.shape, ups.dtype, ups.device)
     if kernels and fits and gates.numel():
         key = gates.device, gates.dtype, activation, gates.shape[-1]
-        if passes("The fused gate", key, partial(_try, kernels, *key)):
+        if layer_serves("The fused gate", key, partial(_rivals, kernels, *key), key[-1]):
             return _Gate.apply(gates, ups, activation, kernels)
     return reference(gates, ups, activation)
 
@@ -59,11 +60,16 @@ class _Gate(torch.autograd.Function):
         return *(own.view(gates.shape) for own in grads), None, None
 
 
-def _try(
-    kernels: RowKernels, device: torch.device, dtype: torch.dtype, activation: str, width: int
-) -> list[tuple[Tensor, Tensor]]:
-    return with_gradients(
+def _rivals(
+    kernels: RowKernels,
+    device: torch.device,
+    dtype: torch.dtype,
+    activation: str,
+    width: int,
+    rows: int,
+) -> Rivals:
+    return Rivals(
         lambda gates, ups: _Gate.apply(gates, ups, activation, kernels),
         partial(reference, activation=activation),
-        samples(device, dtype, (5, width), (5, width)),
+        samples(device, dtype, (rows, width), (rows, width)),
     )

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from gramkernels.backends.interface import RowKernels
+from gramkernels.backends.races import layer_serves
 from gramkernels.backends.selection import row_kernels_for
-from gramkernels.backends.trials import passes, samples, with_gradients
+from gramkernels.backends.trials import Rivals, samples
 from gramkernels.memory import empty_like
 
 _WIDEST = 32768  # A row must fit one program's registers.
@@ -27,7 +28,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tens
     fits = weight.shape == x.shape[-1:] and weight.device == x.device and len(weight) <= _WIDEST
     if kernels and fits and x.numel() and not weight.requires_grad:
         key = x.device, x.dtype, weight.dtype, len(weight)
-        if passes("The fused norm", key, partial(_try, kernels, *key)):
+        if layer_serves("The fused norm", key, partial(_rivals, kernels, *key), key[-1]):
             return _Norm.apply(x, weight.contiguous(), eps, offset, kernels)
     return reference(x, weight, eps, offset)
 
@@ -66,12 +67,17 @@ class _Norm(torch.autograd.Function):
         return out, None, None, None, None
 
 
-def _try(
-    kernels: RowKernels, device: torch.device, dtype: torch.dtype, stored: torch.dtype, width: int
-) -> list[tuple[Tensor, Tensor]]:
-    x, weight = samples(device, dtype, (5, width), (width,))
+def _rivals(
+    kernels: RowKernels,
+    device: torch.device,
+    dtype: torch.dtype,
+    stored: torch.dtype,
+    width: int,
+    rows: int,
+) -> Rivals:
+    x, weight = samples(device, dtype, (rows, width), (width,))
     weight = weight.to(stored)
-    return with_gradients(
+    return Rivals(
         lambda x: _Norm.apply(x, weight, 0.1, 1.0, kernels),
         lambda x: reference(x, weight, 0.1, 1.0),
         [x],

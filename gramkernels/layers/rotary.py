@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from gramkernels.backends.interface import RowKernels
+from gramkernels.backends.races import layer_serves
 from gramkernels.backends.selection import row_kernels_for
-from gramkernels.backends.trials import passes, samples, with_gradients
+from gramkernels.backends.trials import Rivals, samples
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -20,14 +21,16 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         cos: (tokens, d). The fused kernel serves only tables that need no gradient.
         sin: like cos.
     """
-    kernels, (tokens, _, size) = row_kernels_for(x), x.shape
+    kernels, (tokens, heads, size) = row_kernels_for(x), x.shape
     fits = size % 2 == 0 and all(
         table.shape == (tokens, size) and table.device == x.device and not table.requires_grad
         for table in (cos, sin)
     )
     if kernels and fits and x.numel():
-        key = x.device, x.dtype, cos.dtype, x.shape[1:]
-        if passes("The fused rotary embedding", key, partial(_try, kernels, *key)):
+        key = x.device, x.dtype, cos.dtype, (heads, size)
+        if layer_serves(
+            "The fused rotary embedding", key, partial(_rivals, kernels, *key), heads * size
+        ):
             return _Rotation.apply(x, cos.contiguous(), sin.contiguous(), kernels)
     return reference(x, cos, sin)
 
@@ -55,16 +58,17 @@ class _Rotation(torch.autograd.Function):
         return dx, None, None, None
 
 
-def _try(
+def _rivals(
     kernels: RowKernels,
     device: torch.device,
     dtype: torch.dtype,
     table_dtype: torch.dtype,
-    shape: torch.Size,
-) -> list[tuple[Tensor, Tensor]]:
-    tables = samples(device, table_dtype, (5, shape[1]), (5, shape[1]))
-    return with_gradients(
+    shape: tuple[int, int],
+    rows: int,
+) -> Rivals:
+    tables = samples(device, table_dtype, (rows, shape[1]), (rows, shape[1]))
+    return Rivals(
         lambda x: _Rotation.apply(x, *tables, kernels),
         lambda x: reference(x, *tables),
-        samples(device, dtype, (5, *shape)),
+        samples(device, dtype, (rows, *shape)),
     )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gramkernels.backends.blas import product
+from gramkernels.backends.split import Weight, multiply
 from gramkernels.precond import Root
 
 
@@ -34,4 +34,7 @@ def _times(tensor: Tensor, matrix: Tensor | None) -> Tensor:
             return (matrix.T @ tensor.mT).mT
         if tensor.requires_grad or matrix.requires_grad or torch.compiler.is_compiling():
             return tensor @ matrix
-        return product(tensor.flatten(0, -2), matrix.T).unflatten(0, tensor.shape[:-1])
+        weight = Weight.of(matrix.T, dtype, frozen=False)
+        return multiply(tensor.flatten(0, -2), weight, None, None, {}).unflatten(
+            0, tensor.shape[:-1]
+        )

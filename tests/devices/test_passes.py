@@ -7,9 +7,8 @@ import torch
 import transformers
 
 import gramtorch
-from gramkernels.backends import trials
+from gramkernels.backends import split, trials
 from gramkernels.backends.gpu import launch
-from gramkernels.layers import matmul
 from tests.support.layers import error
 from tests.support.models import base_model, documents, loop_gram, lora_model, with_lora
 
@@ -84,7 +83,7 @@ def test_a_changed_layer_runs_as_it_is(accelerator, launched):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_float32s_answer_from_split_products(accelerator, launched, monkeypatch, dtype):
-    monkeypatch.setattr(matmul, "_THINNEST", 1)
+    monkeypatch.setattr(split, "_THINNEST", 1)
     model = base_model(num_hidden_layers=1).to(dtype)
     check(with_lora(model, target_modules=["q_proj", "up_proj"]), accelerator, precision="float32")
     assert "split" in launched
@@ -112,10 +111,32 @@ def test_a_kernel_that_fails_on_this_device_is_left_out(accelerator, monkeypatch
     monkeypatch.setattr(launch, "run", lambda plan, *rest: plan.name == broken or run(plan, *rest))
     monkeypatch.setattr(trials, "verdicts", {})
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
-    monkeypatch.setattr(matmul, "_THINNEST", 1)
+    monkeypatch.setattr(split, "_THINNEST", 1)
     model = with_lora(
         base_model(num_hidden_layers=1).bfloat16(), target_modules=["q_proj", "k_proj"]
     )
     options = {"precision": "float32"} if broken == "split" else {}
     with pytest.warns(gramtorch.SlowPathWarning, match="failed its check on"):
         check(model, accelerator, 1e-5 if options else 3e-2, DOCS[:2], **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"precision": "float32"},
+        {"score": "trace"},
+        {"precond": "adam", "storage": "bfloat16", "store": "store"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_every_launch_of_a_job_has_had_a_trial(
+    accelerator, untried, monkeypatch, tmp_path, name, options
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(split, "_THINNEST", 1)
+    model = with_lora(base_model(name).bfloat16(), target_modules=["q_proj", "v_proj"])
+    gramtorch.gram(model.to(accelerator), DOCS[:3], DOCS[3:], **options)
+    assert trials.verdicts
+    assert untried == set()

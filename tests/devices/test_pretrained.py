@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import gramtorch
+from gramkernels.backends import split
 from gramkernels.backends.gpu import launch, tiles
-from gramkernels.layers import matmul
 from tests.support.layers import error
 from tests.support.models import loop_gram
 
@@ -24,7 +24,7 @@ def test_real_text_through_every_kernel(accelerator, routes, monkeypatch):
     docs = list(map(transformers.AutoTokenizer.from_pretrained(NAME), TEXTS))
     if accelerator.type == "sim":
         # The interpreter is too slow to split so many weights, and is quickest on large tiles.
-        monkeypatch.setattr(matmul, "_THINNEST", 1000)
+        monkeypatch.setattr(split, "_THINNEST", 1000)
         sizes = {"dot32": {"depth": 4096}, "grouped16": {"cols": 2048}}
         sizes |= {"gate": {"rows": 32, "cols": 2048}, "cross_entropy": {"cols": 65536}}
         for name, change in sizes.items():

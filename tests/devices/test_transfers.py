@@ -1,9 +1,11 @@
+from threading import get_ident
 from unittest import mock
 
 import pytest
 import torch
 
 import gramtorch
+from gramkernels.backends import trials
 from gramtorch.job import planner, tiling, transfers
 from gramtorch.passes import budget
 from tests.support.layers import error
@@ -16,7 +18,7 @@ def _streams(accelerator, monkeypatch):
     if accelerator.type == "sim":
         monkeypatch.setattr(transfers, "has_streams", lambda device: device.type == "sim")
         monkeypatch.setattr(transfers, "_pinned", lambda like: torch.empty_like(like, device="cpu"))
-        for name in "Stream", "current_stream", "stream":
+        for name in "Stream", "current_stream", "stream", "set_device":
             monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
 
 
@@ -26,9 +28,9 @@ def test_pieces_make_the_whole(accelerator, monkeypatch, shape):
     source = torch.randn(shape[0], shape[1] + 5)[:, 2:-3]
     with transfers.open_transfers(accelerator) as mover:
         target = torch.empty(shape, device=accelerator)
-        mover.submit(lambda: transfers.upload(target, source)).result()
+        mover.submit(lambda: mover.upload(target, source)).result()
         doubled = 2 * target
-        assert torch.equal(mover.submit(lambda: transfers.download(doubled)).result(), 2 * source)
+        assert torch.equal(mover.submit(lambda: mover.download(doubled)).result(), 2 * source)
 
 
 @pytest.mark.parametrize("keep", ["device", "host", "disk"])
@@ -45,3 +47,19 @@ def test_many_shards_and_panels(accelerator, monkeypatch, keep, lora):
     monkeypatch.setattr(budget, "_GPU_PANEL_BYTES", 2000)
     expected = loop_gram(model, docs)
     assert error(gramtorch.gram(model.to(accelerator), docs), expected) < 1e-5
+
+
+def test_the_worker_starts_on_the_models_device(accelerator, monkeypatch):
+    chosen = []
+    monkeypatch.setattr(torch.cuda, "set_device", lambda to: chosen.append((get_ident(), to)))
+    with transfers.open_transfers(accelerator) as mover:
+        assert (mover.submit(get_ident).result(), accelerator) == chosen[0]
+
+
+def test_pinned_transfers_that_fail_their_trial_give_way(accelerator, monkeypatch):
+    monkeypatch.setattr(trials, "verdicts", {})
+    monkeypatch.setattr(transfers, "_unpack", lambda arrived, target, pinned: target.zero_())
+    source = torch.randn(5, 9)
+    warning = pytest.warns(gramtorch.SlowPathWarning, match="pinned memory failed its check")
+    with warning, transfers.open_transfers(accelerator) as mover:
+        assert torch.equal(mover.download(source.to(accelerator)), source)

@@ -51,6 +51,49 @@ def triton_device(monkeypatch):
     yield from _use("triton", monkeypatch)
 
 
+def specialisation(kernel, args, constants):
+    """All that Triton would compile this launch for. The interpreter has no function for that."""
+    params = getattr(kernel, "do_not_specialize", None) or getattr(kernel, "kwargs", {}).get(
+        "do_not_specialize"
+    )
+    kinds = dict(constants)
+    for name, value in zip(kernel.arg_names, args, strict=False):
+        number = value.data_ptr() if isinstance(value, torch.Tensor) else value
+        known = isinstance(number, int) and name not in (params or ())
+        kinds[name] = (
+            getattr(value, "dtype", type(value)),
+            known and (number == 1, number % 16 == 0),
+        )
+    return kernel.__name__, *map(str, sorted(kinds.items()))
+
+
+@pytest.fixture
+def untried(monkeypatch):
+    """The variants of kernels that have been launched before a trial launched them."""
+    from gramkernels.backends import trials
+    from gramkernels.backends.gpu import launch
+
+    tried, others, depth, run, problem = set(), set(), [], launch.run, trials._problem
+
+    def trying(*arguments):
+        depth.append(None)
+        try:
+            return problem(*arguments)
+        finally:
+            depth.pop()
+
+    def watched(plan, kernel, grid, args, constants):
+        key = specialisation(kernel, args, constants)
+        if key not in tried:
+            (tried if depth else others).add(key)
+        run(plan, kernel, grid, args, constants)
+
+    monkeypatch.setattr(trials, "verdicts", {})
+    monkeypatch.setattr(trials, "_problem", trying)
+    monkeypatch.setattr(launch, "run", watched)
+    return others
+
+
 @pytest.fixture
 def small_panels(monkeypatch):
     """Makes toy inputs take the routes of large ones."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from gramkernels.backends.gpu import products, tiles
 from gramkernels.backends.gpu.kernels import load_tile
 from gramkernels.backends.gpu.launch import TYPES, Launch, cdiv, shared_dtype
+from gramkernels.backends.gpu.variants import mimic, spanning, variant
 from gramkernels.backends.interface import Sweep
 from gramkernels.backends.trials import passes, samples
 from gramkernels.memory import to_device
@@ -33,7 +34,7 @@ def _matrix(
     return address, tl.load(entry + 1) * STEP, tl.load(entry + 2).to(tl.int32) * STEP
 
 
-@triton.jit(do_not_specialize=["count", "tile_count"])
+@triton.jit(do_not_specialize=["cu_seqlens", "count", "tile_count"])
 def grouped_kernel(
     cu_seqlens: tl.tensor, table: tl.tensor, count: tl.tensor, tile_count: tl.tensor,
     out: tl.tensor, out_doc: tl.tensor,
@@ -85,7 +86,7 @@ def grouped(cu_seqlens: Tensor, sweeps: Sequence[Sweep]) -> None:
         groups[sweep.wide.dtype, sweep.thin.dtype].append(sweep)
     for types, group in groups.items():
         launch = _Grouped(group)
-        key = cu_seqlens.device, types, launch.plan.name, launch.steps
+        key = launch.plan.key(types, launch.steps, variant(launch.out))
         if passes("The grouped kernel", key, partial(_try, launch)):
             launch(cu_seqlens, group)
         else:
@@ -107,7 +108,7 @@ class _Grouped:
         self.types, self.rank = (wides[0].dtype, thins[0].dtype), max(t.shape[1] for t in thins)
         name = tiles.sized_name("grouped", self.rank, 16, 64)
         self.plan = Launch(name, wides[0], shared_dtype(wides[0], thins[0]))
-        columns = 0
+        columns, self.out = 0, outs[0].as_strided((1, 0), (outs[0].stride(0), 1))
         for out in outs:
             columns |= out.storage_offset() - outs[0].storage_offset()
         self.steps = _step(wides, columns), _step(thins)
@@ -138,12 +139,13 @@ class _Grouped:
 
 
 def _try(launch: _Grouped) -> list[tuple[Tensor, Tensor]]:
-    device, (rank, width) = launch.plan.device, (launch.plan.tile.rows, launch.plan.tile.cols + 16)
-    (wide,) = samples(device, launch.types[0], (100, width))
-    (thin,) = samples(device, launch.types[1], (100, rank))
-    (root,) = samples(device, torch.float32, (rank, width))
-    out = root.new_zeros(2, 2, rank, width)
+    plan, tokens = launch.plan, launch.plan.filling_length + 2
+    rank, width = plan.tile.rows, spanning(plan.tile.cols) // 8 * 8 + 8
+    (wide,) = samples(plan.device, launch.types[0], (tokens, width))
+    (thin,) = samples(plan.device, launch.types[1], (tokens, rank))
+    (root,) = samples(plan.device, torch.float32, (rank, width))
+    out = mimic(launch.out, 2, 2 * rank * width).unflatten(1, (2, rank, width))
     sweeps = [Sweep(wide, thin, None, out[:, 0]), Sweep(wide, thin, root, out[:, 1])]
-    launch(to_device([0, 3, 100], device), sweeps)
-    plain = torch.stack([thin[s].float().T @ wide[s].float() for s in (slice(3), slice(3, 100))])
+    launch(to_device([0, 1, tokens], plan.device), sweeps)
+    plain = torch.stack([thin[s].float().T @ wide[s].float() for s in (slice(1), slice(1, None))])
     return [(out[:, 0], plain), (out[:, 1], plain * root)]

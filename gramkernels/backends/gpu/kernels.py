@@ -36,21 +36,21 @@ def _add_to(
     tl.store(places, tl.load(places, inside) + tile, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["cu_seqlens", "total"])
 def sweep_kernel(
     cu_seqlens: tl.tensor,
     thin: tl.tensor, thin_row: tl.tensor, thin_col: tl.tensor, m: tl.tensor,
     wide: tl.tensor, wide_row: tl.tensor, wide_col: tl.tensor, n: tl.tensor,
     root: tl.tensor, root_row: tl.tensor,
     out: tl.tensor, out_doc: tl.tensor, out_row: tl.tensor,
-    weight: tl.tensor, weight_row: tl.tensor, shares: tl.tensor, share_size: tl.tensor,
+    weight: tl.tensor, weight_row: tl.tensor, shares: tl.tensor, total: tl.tensor,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
     OPERAND: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of one document's root * (thin.T @ wide).
 
     With a `weight` (m, n), the same read of `wide` also gives these columns' share of
-    wide @ weight.T, stored in `shares` (column tiles, tokens, m).
+    wide @ weight.T, stored in `shares` (column tiles, `total` tokens, m).
     """
     program, col_tiles, row_tiles = tl.program_id(0), tl.cdiv(n, COLS), tl.cdiv(m, ROWS)
     col_tile, doc = program % col_tiles, program // (col_tiles * row_tiles)
@@ -62,7 +62,7 @@ def sweep_kernel(
     wide += start * wide_row
     if weight is not None:
         weights = tl.trans(load_tile(weight, rows, weight_row, m, cols, 1, n).to(OPERAND))
-        shares += col_tile.to(tl.int64) * share_size + start * m
+        shares += (col_tile.to(tl.int64) * total + start) * m
 
     # The tile is held transposed: Hopper's matrix instructions need 64 rows, which a rank lacks.
     tile = tl.zeros((COLS, ROWS), tl.float32)
@@ -83,7 +83,7 @@ def sweep_kernel(
     tl.store(out, tile, (rows[:, None] < m) & (cols[None, :] < n))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["cu_seqlens", "count"])
 def fused_kernel(
     cu_seqlens: tl.tensor,
     thin: tl.tensor, thin_row: tl.tensor, thin_col: tl.tensor, m: tl.tensor,
@@ -151,11 +151,13 @@ def dot_kernel(
         tile = tl.zeros((ROWS, COLS), tl.float32)
         for first in range(start, tl.minimum(start + _SUMMED, width), DEPTH):
             shared = tl.multiple_of(first, DEPTH) + tl.arange(0, DEPTH)
-            left = load_tile(f, rows, f_row, n, shared, f_col, width)
+            left = load_tile(f, rows, f_row, n, shared, f_col, width).to(OPERAND)
+            right = load_tile(g, cols, g_row, m, shared, g_col, width)
+            # Hopper would hold a scaled left operand in registers, which Triton then overwrites
+            # while the matrix units still read them.
             if diag is not None:
-                left = left.to(tl.float32) * tl.load(diag + shared, shared < width, 0.0)[None, :]
-            right = tl.trans(load_tile(g, cols, g_row, m, shared, g_col, width).to(OPERAND))
-            tile = tl.dot(left.to(OPERAND), right, tile, input_precision=PRECISION)
+                right = right.to(tl.float32) * tl.load(diag + shared, shared < width, 0.0)[None, :]
+            tile = tl.dot(left, tl.trans(right.to(OPERAND)), tile, input_precision=PRECISION)
         _add_to(slots, tile, rows, n, cols, pitch)
 
 

@@ -1,7 +1,7 @@
 """Launches a Triton kernel with the tile and the arithmetic that suit its chip."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gramkernels.backends.gpu import kernels, tiles
+from gramkernels.backends.trials import allows_tf32
 
 INTERPRETED = not isinstance(kernels.dot_kernel, triton.JITFunction)
 
@@ -57,12 +58,20 @@ class Launch:
         self.dtype = dtype if self.chip.has_bfloat16_units else torch.float32
         self.tile = tile or tiles.lookup(name, self.chip, half=self.dtype != torch.float32)
 
+    @property
+    def filling_length(self) -> int:
+        """A summed length that fills the pipeline twice. The interpreter has none, and is slow."""
+        return 3 if INTERPRETED else (2 * self.tile.stages + 1) * self.tile.depth
+
+    def key(self, *variant: Hashable) -> tuple[Any, ...]:
+        """The key of a trial of this launch, with what else selects the kernel's `variant`."""
+        return self.device, self.name, self.dtype, allows_tf32(self.device), *variant
+
     def arithmetic(self, *, split: bool = False) -> dict[str, Any]:
         """With `split`, float32 operands go to the matrix units as three bfloat16 terms each."""
         precision = "ieee"
         if self.dtype == torch.float32 and self.chip.arch != "interpreter":
-            allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
-            if allowed and self.chip.arch.startswith("sm"):
+            if allows_tf32(self.device) and self.chip.arch.startswith("sm"):
                 precision = "tf32"
             elif split and self.chip.has_bfloat16_units:
                 precision = SPLIT

@@ -1,12 +1,17 @@
 """Writes a float32 matrix as float16 terms, hi + lo, which together keep 22 of its 24 bits."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from gramkernels.backends.gpu import plain
 from gramkernels.backends.gpu.kernels import load_tile
 from gramkernels.backends.gpu.launch import Launch, cdiv, chip_of
+from gramkernels.backends.gpu.variants import mimic, near, spanning, variant
+from gramkernels.backends.trials import passes
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -49,8 +54,25 @@ def can_split(device: torch.device) -> bool:
 
 
 def split(x: Tensor, out: Tensor, low: int, largest: Tensor | None = None) -> Tensor:
+    plan = Launch("split", x, torch.float32)
+    key = plan.key(len(out), low, variant(x, out[0]), variant(out[:, 0]), largest is None)
+    if passes("The split's kernel", key, partial(_try, plan, x, out, low, largest)):
+        return _launch(plan, x, out, low, largest)
+    return plain.split(x, out, low, largest)
+
+
+def _launch(plan: Launch, x: Tensor, out: Tensor, low: int, largest: Tensor | None) -> Tensor:
     units = x.new_empty(len(x), 1, dtype=torch.float32)
     args = x, x.stride(0), *x.shape, largest, units, out, out.stride(1), out.stride(0)
-    plan = Launch("split", x, torch.float32)
     plan(split_kernel, (cdiv(len(x), plan.tile.rows),), *args, TERMS=len(out), LOW=low)
     return units
+
+
+def _try(
+    plan: Launch, x: Tensor, out: Tensor, low: int, largest: Tensor | None
+) -> list[tuple[Tensor, Tensor]]:
+    shape = spanning(plan.tile.rows), near(spanning(plan.tile.cols), x.shape[1])
+    x, ours, theirs = mimic(x, *shape), mimic(out, len(out), *shape), mimic(out, len(out), *shape)
+    largest = None if largest is None else x.abs().max().float()
+    units = _launch(plan, x, ours, low, largest), plain.split(x, theirs, low, largest)
+    return [units, (ours.float().sum(0), theirs.float().sum(0))]

@@ -13,7 +13,7 @@ from gramkernels.memory import to_device
 from gramtorch.data.documents import Document
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
-from gramtorch.job.transfers import Transfers, download, upload
+from gramtorch.job.transfers import Transfers
 from gramtorch.passes.gradients import Factors, Gradients, Part, Schema
 
 PREFIX = "features-"
@@ -74,7 +74,7 @@ class Shards:
         self._writing.result()
 
     def _write(self, name: str, tensors: dict[str, Tensor], ids: list[str]) -> None:
-        on_host = {key: download(tensors.pop(key)) for key in list(tensors)}
+        on_host = {key: self.transfers.download(tensors.pop(key)) for key in list(tensors)}
         if isinstance(self._home, Folder):
             self._home.put(name, on_host, {"documents": ids})
         else:
@@ -111,7 +111,8 @@ class Shards:
             if part.block is None:
                 whole = len(rows) == len(shard["dense"])
                 target = pieces[0][len(lengths) : len(lengths) + len(rows)]
-                upload(target, shard["dense"][:, part.columns][slice(None) if whole else rows])
+                source = shard["dense"][:, part.columns][slice(None) if whole else rows]
+                self.transfers.upload(target, source)
                 lengths += [1] * len(rows)
             else:
                 spans = list(itertools.pairwise(shard[f"{part.block.name}/bounds"].tolist()))
@@ -119,7 +120,7 @@ class Shards:
                 own = torch.cat([sides[slice(*spans[row])] for row in rows])
                 pieces.append(own if own.device == like.device else like.new_empty(own.shape))
                 if pieces[-1] is not own:
-                    upload(pieces[-1], own)
+                    self.transfers.upload(pieces[-1], own)
                 lengths += (spans[row][1] - spans[row][0] for row in rows)
         counts = to_device(lengths, like.device, torch.int64)[:, None]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces), counts

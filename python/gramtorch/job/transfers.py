@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gramkernels.layers import passes_trial
 from gramkernels.memory import empty
 
 _PIECE_BYTES = 128 << 20
@@ -46,6 +47,18 @@ class Transfers:
         if running:
             yield running.result()
 
+    def download(self, matrix: Tensor) -> Tensor:
+        """Copy a matrix to the host."""
+        pinned = self.overlaps and not matrix.is_cpu and matrix.numel()
+        return _download(matrix, _PIECE_BYTES) if pinned else matrix.cpu().contiguous()
+
+    def upload(self, target: Tensor, source: Tensor) -> None:
+        """Copy a matrix to a contiguous `target`."""
+        if self.overlaps and source.is_cpu and source.numel():
+            _upload(target, source, _PIECE_BYTES)
+        else:
+            target.copy_(source)
+
     def _run[T](self, task: Callable[[], T], ready: Any) -> T:
         assert self._stream
         with torch.cuda.stream(self._stream):
@@ -64,17 +77,28 @@ def open_transfers(device: torch.device) -> Iterator[Transfers]:
     if not has_streams(device):
         yield Transfers(device)
         return
-    with ThreadPoolExecutor(1, "gramkernels-transfers") as worker:
-        yield Transfers(device, worker)
+    # A new thread starts on device 0, where every rank would otherwise open a context.
+    with ThreadPoolExecutor(1, "gramkernels-transfers", torch.cuda.set_device, (device,)) as worker:
+        transfers = Transfers(device, worker)
+        works = passes_trial(
+            "The transfer through pinned memory", (device,), partial(_try, transfers, device)
+        )
+        yield transfers if works else Transfers(device)
 
 
-def download(matrix: Tensor) -> Tensor:
-    """Copy a matrix to the host. Each piece is unpacked while the next one travels."""
-    if not has_streams(matrix.device) or not matrix.numel():
-        return matrix.cpu().contiguous()
+def _try(transfers: Transfers, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    """A matrix of many pieces goes there and back, and the device changes it between the two."""
+    source = torch.arange(1 << 16, dtype=torch.float32, device="cpu").view(64, -1)
+    target, piece = torch.empty_like(source, device=device), source.nbytes // 8
+    transfers.submit(partial(_upload, target, source, piece)).result()
+    return [(transfers.submit(partial(_download, target.add_(1), piece)).result(), source + 1)]
+
+
+def _download(matrix: Tensor, piece_bytes: int) -> Tensor:
+    """Each piece is unpacked while the next one travels."""
     out = empty(matrix.new_empty(0, device="cpu"), matrix.shape, matrix.dtype)
     unpack: Callable[[], Any] | None = None
-    for piece in _pieces(matrix):
+    for piece in _pieces(matrix, piece_bytes):
         pinned = _pinned(matrix[piece]).copy_(matrix[piece], non_blocking=True)
         arrived = torch.cuda.current_stream(matrix.device).record_event()
         if unpack:
@@ -85,13 +109,10 @@ def download(matrix: Tensor) -> Tensor:
     return out
 
 
-def upload(target: Tensor, source: Tensor) -> None:
-    """Copy a matrix to a contiguous `target`. Each piece travels while the next is packed."""
-    if not (has_streams(target.device) and source.is_cpu and source.numel()):
-        target.copy_(source)
-        return
+def _upload(target: Tensor, source: Tensor, piece_bytes: int) -> None:
+    """Each piece travels while the next is packed."""
     sent = None
-    for piece in _pieces(source):
+    for piece in _pieces(source, piece_bytes):
         pinned = _pinned(source[piece]).copy_(source[piece])
         if sent:
             sent.synchronize()  # No more than two pieces are pinned.
@@ -104,9 +125,9 @@ def _unpack(arrived: Any, target: Tensor, pinned: Tensor) -> None:
     target.copy_(pinned)
 
 
-def _pieces(matrix: Tensor) -> Iterator[tuple[slice, slice]]:
+def _pieces(matrix: Tensor, nbytes: int) -> Iterator[tuple[slice, slice]]:
     """Split a matrix into runs of whole rows, or of one row's columns."""
-    (rows, cols), entries = matrix.shape, _PIECE_BYTES // matrix.itemsize
+    (rows, cols), entries = matrix.shape, nbytes // matrix.itemsize
     height = max(entries // cols, 1)
     for row in range(0, rows, height):
         for col in range(0, cols, entries):

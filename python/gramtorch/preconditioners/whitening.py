@@ -54,10 +54,12 @@ def _add(sums: Sums, gradients: Gradients) -> None:
     """Add the tokens that reach the loss. Padding, and all that a route may skip, has dy = 0."""
     for block, (dy, x, _) in gradients.factored.items():
         dtype = gradients.schema.dtype
-        counted = dy.any(1, keepdim=True).to(dtype)
-        add_term(sums, f"{block.name}/tokens", counted.sum().reshape(1))
-        add_term(sums, f"{block.name}/dy", gramkernels.gram(dy.to(dtype).T))
-        add_term(sums, f"{block.name}/x", gramkernels.gram((x * counted).T))
+        counted = dy.any(1, keepdim=True)
+        add_term(sums, f"{block.name}/tokens", counted.sum(dtype=dtype).reshape(1))
+        for name, signal in ("dy", dy), ("x", x * counted):
+            # A GPU's tensor cores multiply 16-bit signals exactly, at a sixth of float32's cost.
+            signal = signal.to(dtype) if signal.is_cpu or dtype == torch.float64 else signal
+            add_term(sums, f"{block.name}/{name}", gramkernels.gram(signal.T))
 
 
 def _whitener(covariance: Tensor, tokens: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gramkernels as gk
+from bench.configurations import configurations
 from gramkernels.backends import trials
 from tests.support.layers import error, psd
 
@@ -14,9 +15,13 @@ def stepped(device):
     return tensors[1] @ tensors[0]
 
 
+LORA = (3, 12, 7), (3, 12, 9), (2, 7), (9, 2)
 CALLS = {
     "dot32": lambda device: gk.gram(torch.randn(4, 50).to(device)),
     "sweep16": lambda device: gk.linear_features(*torch.randn(2, 3, 5, 7).to(device)),
+    "project16": lambda device: gk.lora_gram(*(torch.randn(s).to(device) for s in LORA)),
+    "fused": lambda device: gk.lora_gram(*(torch.randn(s).to(device) for s in LORA)),
+    "reduce_few": lambda device: gk.gram(torch.randn(4, 50).to(device)),
     "jacobi32": lambda device: gk.ridge_solve(psd(5, device=device)[None], 0.1),
     "stack_gram32": stepped,
 }
@@ -42,3 +47,30 @@ def test_a_faulty_kernel_gives_way(triton_device, monkeypatch, tile, fault):
     with pytest.warns(gk.SlowPathWarning, match="failed its check on"):
         assert error(CALLS[tile](triton_device), expected) < 1e-5
     assert list(trials.verdicts.values()).count(False) == 1
+
+
+@pytest.fixture
+def stubbed(monkeypatch):
+    """No kernel runs, and every trial passes whatever it finds."""
+    from gramkernels.backends.gpu import eigh, launch
+
+    monkeypatch.setattr(eigh, "LARGEST", 256)
+    monkeypatch.setattr(launch, "run", lambda *arguments: None)
+    problem = trials._problem
+    monkeypatch.setattr(trials, "_problem", lambda *arguments: problem(*arguments) and None)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_every_launch_has_had_a_trial(triton_device, stubbed, untried, monkeypatch, dtype):
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+    for _, call, shape, own in configurations():
+        if own == dtype:
+            call(shape.layer(dtype, triton_device))
+    assert trials.verdicts
+    assert untried == set()
+
+
+def test_the_check_of_launches_sees_one_with_no_trial(triton_device, untried, monkeypatch):
+    monkeypatch.setattr("gramkernels.backends.gpu.products.passes", lambda *arguments: True)
+    gk.gram(torch.randn(4, 50, device=triton_device))
+    assert {key[0] for key in untried} == {"dot_kernel", "reduce_kernel"}

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from gramkernels.backends import split
 from gramkernels.layers import matmul
 from tests.support.layers import error
 
@@ -18,8 +19,8 @@ from tests.support.layers import error
 )
 @pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])
 def test_split_products_keep_float32s_accuracy(triton_device, monkeypatch, stored, terms, size):
-    monkeypatch.setattr(matmul, "_LONGEST_SUM", 48)
-    monkeypatch.setattr(matmul, "_THINNEST", 1)
+    monkeypatch.setattr(split, "_LONGEST_SUM", 48)
+    monkeypatch.setattr(split, "_THINNEST", 1)
     matrix = stored(torch.randn(9, 131, device=triton_device))
     rows = size * torch.logspace(-6, 6, 5)[:, None]
     x, bias, total = ((torch.randn(5, n) * rows).to(triton_device) for n in (131, 9, 9))
