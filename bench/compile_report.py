@@ -9,6 +9,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,12 +23,12 @@ from triton.runtime.jit import create_function_from_signature
 
 import gramkernels
 from bench.configurations import configurations
+from bench.hopper_faults import faults
 from gramkernels.backends import trials
 from gramkernels.backends.gpu import backend, launch, tiles
 
 TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
+    **{f"sm_{number}": GPUTarget("cuda", number, 32) for number in (75, 80, 89, 90, 120)},
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 
@@ -90,13 +91,17 @@ def _nvidia(ptx: str, target: GPUTarget) -> dict[str, Any]:
         Path(folder, "kernel.ptx").write_text(ptx)
         arch = re.findall(r"\.target (\w+)", ptx)[0]
         command = [get_ptxas(target.arch).path, "-v", f"--gpu-name={arch}", "kernel.ptx"]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+        run = partial(subprocess.run, cwd=folder, capture_output=True, text=True, check=True)
+        log = run([*command, "-o", "kernel.cubin"]).stderr
+        dump = [triton.knobs.nvidia.cuobjdump.path, "-sass", "kernel.cubin"]
+        found = faults(run(dump).stdout) if "wgmma" in ptx else []
     return {
         "registers": _number(r"Used (\d+) registers", log),
         "spills": _number(r"(\d+) bytes spill stores", log),
         "matrix": next((name for name in ("wgmma", "mma.sync") if name in ptx), ""),
         "tf32": "tf32" in ptx,
         "pipelined": "cp.async" in ptx,
+        "faults": found,
     }
 
 

@@ -3,7 +3,8 @@
     python bench/gpu_report.py [--out gpu-report.json] [--sections job ops] [--pretrained FOLDER]
 
 With --toy it rehearses every step at a tiny size, in Triton's interpreter if there is no GPU.
-The JSON is rewritten after each row. The exit status is 1 unless every row ran and was right.
+The JSON is rewritten after each row. The exit status is 1 unless every row ran, was right,
+and was at least as fast as each of its baselines.
 """
 
 import argparse
@@ -42,6 +43,7 @@ Steps = Iterator[tuple[str, Callable[[], Row]]]
 
 SECTIONS = "job", "pretrained", "ops", "gram", "ridge", "optimizer", "values"
 JOBS = [gpu_job.Case("Gemma 3 1B", 512, 128, 8192), gpu_job.Case("Llama 3 8B", 128, 32, 3072)]
+WAYS = {"bfloat16": gpu_job.in_bfloat16, "tracing": gpu_job.tracing, "float32": gpu_job.in_float32}
 TIMED = [
     Shape(256, 4096, 4096, 512),
     Shape(128, 4096, 14336, (64, 2048)),
@@ -75,7 +77,7 @@ class Report:
     def job(self) -> Steps:
         for case in [gpu_job.Case("toy", 3, 3, 16, (3, 9))] if self.toy else JOBS:
             model = cache(partial(models.random_model, case.shape, DEVICE))
-            for name, way in ("bfloat16", gpu_job.in_bfloat16), ("float32", gpu_job.in_float32):
+            for name, way in WAYS.items():
                 yield f"{case.shape}, {name}", lambda w=way, m=model, c=case: w(m(), c)
             model.cache_clear()
 
@@ -190,6 +192,8 @@ def main() -> int:
         for name, step in getattr(report, section)():
             late = time.monotonic() - start > args.seconds
             rows[name] = row = {"ok": False, "skipped": "out of time"} if late else _measure(step)
+            if not args.toy and (lost := lost_to(row)):
+                row |= {"ok": False, "lost": lost}
             args.out.write_text(json.dumps(results, indent=1))
             shown = (f"{k}={v:.3g}" if isinstance(v, float) else f"{k}={v}" for k, v in row.items())
             print(f"{time.monotonic() - start:.0f} s", section, name, *shown, flush=True)
@@ -197,9 +201,16 @@ def main() -> int:
             verdicts[section] = "skipped" if all("skipped" in row for row in wrong) else "failed"
         elif rows:
             verdicts[section] = "passed"
+        if DEVICE == "cuda":
+            results["shortcuts"] = [own._asdict() for own in gramkernels.speed_verdicts()]
         args.out.write_text(json.dumps(results, indent=1))
     print(", ".join(f"{section}: {verdict}" for section, verdict in verdicts.items()))
     return int(bool({"failed", "skipped"} & set(verdicts.values())))
+
+
+def lost_to(row: Row) -> list[str]:
+    """Return the row's ratios to baselines that are below 1."""
+    return [name for name, ratio in row.items() if "times_" in name and not ratio >= 1]
 
 
 def _measure(step: Callable[[], Row]) -> Row:

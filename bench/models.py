@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import peft
 import torch
@@ -101,14 +103,16 @@ def collate(docs: Docs) -> dict[str, Tensor]:
     }
 
 
-def losses(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+def losses(model: nn.Module, batch: dict[str, Tensor], margins: bool = False) -> Tensor:
     """Each document's mean loss. Padding is on the right, where a causal model needs no mask."""
     device = next(model.parameters()).device
     logits = model(input_ids=batch["input_ids"].to(device), use_cache=False).logits
     labels = functional.pad(batch["labels"][:, 1:], (0, 1), value=-100).to(device)
-    each = functional.cross_entropy(
-        logits.flatten(0, 1).float(), labels.flatten(), reduction="none"
-    )
+    logits, targets = logits.flatten(0, 1), labels.flatten()
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    each = functional.cross_entropy(logits, targets, reduction="none")
+    if margins:  # This is the inverse of softplus.
+        each = (each + torch.log(-torch.expm1(-each.where(targets >= 0, 1)))) * (targets >= 0)
     return each.view_as(labels).sum(1) / (labels >= 0).sum(1)
 
 
@@ -160,3 +164,47 @@ def einsum_hooks(model: nn.Module, docs: Docs, tokens: int) -> Tensor:
             start += len(batch)
     back = torch.tensor([i for batch in batches for i in batch]).argsort()
     return sum((f.flatten(1) @ f.flatten(1).T).float() for f in features.values())[back][:, back]
+
+
+def tracing_hooks(
+    model: nn.Module, roots: dict[str, Any], queries: Docs, docs: Docs, tokens: int
+) -> Tensor:
+    """The tracing score under fitted `roots`, from whitened gradients that hooks form in turn."""
+    held: dict[str, Tensor] = {}
+
+    def run(batch: Docs) -> tuple[Tensor, Tensor]:
+        """Each document's squared norm and products with the queries. Those come first."""
+        sums, inputs, first = [0, 0], list[Tensor](), not held
+
+        def watch(name: str, module: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
+            def add(dy: Tensor) -> None:
+                left, right = (
+                    dy.float() @ roots[name].left,
+                    args[0].detach().float() @ roots[name].right,
+                )
+                gradients = torch.einsum("nto,nti->noi", left, right).flatten(1)
+                sums[0] += gradients.square().sum(1)
+                if first:
+                    held[name] = gradients
+                else:
+                    sums[1] += gradients @ held[name].T
+
+            output.register_hook(add)
+
+        def embedded(module: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
+            inputs.append(output.requires_grad_())
+
+        with ExitStack() as stack:
+            for name in roots:
+                layer = model.get_submodule(name.removesuffix(".weight"))
+                stack.enter_context(layer.register_forward_hook(partial(watch, name)))
+            stack.enter_context(model.get_input_embeddings().register_forward_hook(embedded))
+            torch.autograd.grad(losses(model, collate(batch), margins=True).sum(), inputs)
+        return sums[0], sums[1]
+
+    norms = run(queries)[0].sqrt()
+    scores = norms.new_empty(len(docs), len(queries))
+    for batch in sorted_batches(docs, tokens):
+        squares, products = run([docs[i] for i in batch])
+        scores[batch] = products / squares.sqrt()[:, None] / norms
+    return scores

@@ -23,6 +23,9 @@ from gramkernels.layers.matmul import linear
 
 # Logits that plain torch forms at once: a slice for each core's L2 cache on a CPU.
 _CPU_LOGITS, _GPU_LOGITS = 1 << 20, 1 << 25
+# oneDNN adds a product's terms in turn. Over GPT-2's whole vocabulary that puts a float32 gradient
+# 5e-4 from float64, and over so many words 7e-6.
+_LONGEST_SUM = 2048
 
 #: On a GPU the logits exist for one of this many parts of the rows at a time.
 ROW_PARTS = 4
@@ -141,6 +144,7 @@ def _by_columns(
     pull = chosen.new_zeros(chosen.shape)
     budget = _CPU_LOGITS if hidden.is_cpu else _GPU_LOGITS
     step = max(budget // len(hidden) // 256, 4) * 256
+    step = min(step, _LONGEST_SUM) if hidden.dtype == torch.float32 else step
     kernels = cpu_layers_for(top) if transform.cap is None and transform.scale > 0 else None
     for start in range(0, len(matrix), step):
         part = matrix[start : start + step]

@@ -120,6 +120,7 @@ def query(
         Path | None, Option(help="Save DOCS less the listed sources, to train on again.")
     ] = None,
     checkpoints: o.Checkpoints = None,
+    store: o.Store = None,
     scoring: o.Scoring,
     source: o.Source,
     overwrite: o.Overwrite = False,
@@ -131,13 +132,34 @@ def query(
     outputs.check_ending(without, overwrite, outputs.DATA)
     from gramtorch.cli import asking, compute
 
-    files, options = asking.read(source, asked, scoring, checkpoints=checkpoints)
+    files, options = asking.read(source, asked, scoring, checkpoints=checkpoints, store=store)
     docs = files.records["docs"]
     count = min(5, len(docs)) if top is None else outputs.count_of(top, len(docs))
     if without is not None:
         outputs.check_rows(without, (record.row for record in docs))
     with compute.open_task(source, files, options) as task:
         asking.query(task, count, pool, asking.Targets(out, report, without, overwrite))
+
+
+@app.command()
+@o.command
+def plan(
+    *,
+    queries: Annotated[
+        Path | None, Option(help="Plan `query` with these. Without them, `gram` is planned.")
+    ] = None,
+    gpus: Annotated[int, Option(min=1, max=1 << 20, help="How many GPUs share the job.")] = 1,
+    store: Annotated[
+        Path | None, Option(help="Plan a job that has a store. Nothing is written there.")
+    ] = None,
+    scoring: o.Scoring,
+    source: o.Source,
+) -> None:
+    """Show a job's memory, disk, passes and time on GPUs. It needs no weights and no GPU."""
+    options = scoring.options(source, tracing=queries is not None, store=store)
+    from gramtorch.cli import planning, reading
+
+    planning.run(source, reading.read(source, queries, options=options), options, gpus)
 
 
 @app.command()
@@ -270,7 +292,7 @@ def validate(
 @app.command()
 @o.command
 def info() -> None:
-    """Show the versions, and which back ends are live."""
+    """Show the versions, which back ends are live, and which shortcuts pay on this GPU."""
     from gramtorch.cli import installation
 
     installation.report()

@@ -19,6 +19,23 @@ def report() -> None:
     terminal.say(f"cpu (C++): {_status('cpu', 'cpu')}")
     terminal.say(f"triton (GPU): {_status('triton', 'cuda')}")
     terminal.say("reference (plain torch): live")
+    if gramkernels.backend_status("triton")[0]:
+        _verdicts()
+
+
+def _verdicts() -> None:
+    verdicts, folder = gramkernels.speed_verdicts(), gramkernels.verdict_folder()
+    if not verdicts:
+        terminal.say(
+            "No shortcut has been timed on this GPU yet. A job times each at its first use."
+        )
+        return
+    terminal.say(f"Shortcuts that were timed on this GPU. To time them again, delete {folder}")
+    for own in verdicts:
+        terminal.say(
+            f"  {'kept' if own.kept else 'dropped'}: {own.what} ({own.case}), "
+            f"{own.ours:.3g} ms against plain torch's {own.plain:.3g} ms"
+        )
 
 
 def _status(backend: str, device: str) -> str:

@@ -1,7 +1,6 @@
 """Finds the assistant's replies in a rendered chat, each with the tokens that close it."""
 
 import itertools
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,7 +27,8 @@ def reply_spans(chat: Chat) -> dict[int, Span]:
 
 def shared_length(*sequences: Any) -> int:
     """Return the length of the prefix that texts or lists have in common."""
-    return len(os.path.commonprefix(sequences))  # noqa: RUF071
+    first, last = min(sequences), max(sequences)  # All the others lie between these two.
+    return next((i for i, own in enumerate(first) if own != last[i]), len(first))
 
 
 def _by_prefixes(chat: Chat, replies: list[int]) -> Iterator[tuple[int, Span]]:

@@ -12,6 +12,7 @@ from gramkernels import Lambdas, Subsets, subset_lists
 from gramtorch.data.documents import Docs, listed
 from gramtorch.files import gramfile
 from gramtorch.job import results, sinks
+from gramtorch.job.foresight import foresee
 from gramtorch.job.options import JobOptions, JobSettings, RankOptions
 from gramtorch.job.planner import Plan
 from gramtorch.job.run import open_job
@@ -76,14 +77,25 @@ def plan(
     queries: Docs | None = None,
     *,
     by: By | None = None,
+    gpus: int | None = None,
     **options: Unpack[JobOptions],
 ) -> Plan:
     """Return what `gram` would do with these arguments, or raise where it would refuse them.
 
     With `checkpoints`, it is the plan for each one of them.
+
+    Args:
+        model: it may be on the meta device, with no weights. The plan is then one for GPUs, each
+            with the budget `memory`, or else with 80 GB in all.
+        gpus: the number of those GPUs, which is 1 by default.
     """
     settings = replace(JobSettings.of("plan", JobOptions, options), by=by)
     docs, settings = results.reusable(docs, settings), replace(settings, checkpoints=None)
+    if structure.device_of(model).type == "meta":
+        count = 1 if gpus is None else gpus
+        return foresee(model, docs, queries, settings, count, whole=True).plan
+    if gpus is not None:
+        raise ValueError("gpus: expected a model on the meta device, got one that has its device")
     with open_job(model, docs, queries, settings, whole=True) as job:
         return job.plan(job.shape.nbytes)[0]
 

@@ -13,13 +13,14 @@ from gramtorch.passes.budget import Budget, Needs
 class Speeds(NamedTuple):
     """Round speeds of one rank, for choosing between plans whose costs differ severalfold."""
 
-    flops: float  # in the model's passes
+    flops: float  # in the passes of a 16-bit model
+    float32_flops: float  # in those of any other
     product_flops: float  # in the Gram, which is float32
     token_seconds: float  # the least that a token takes, in however small a model
     disk_bytes: float  # a second
 
 
-SPEEDS = {"cpu": Speeds(2e11, 2e11, 2e-5, 2e9), "cuda": Speeds(3e14, 4e13, 1e-6, 2e9)}
+SPEEDS = {"cpu": Speeds(2e11, 2e11, 2e11, 2e-5, 2e9), "cuda": Speeds(3e14, 1.5e14, 4e13, 1e-6, 2e9)}
 
 
 class Side(NamedTuple):
@@ -48,6 +49,8 @@ class Load(NamedTuple):
     indexed: bool = False  # whether the documents' features come from an index
     sample: Side | None = None  # the few documents that the preconditioner is estimated from
     multiplied: bool = True  # whether gradients meet each other, or only pass by
+    narrow: bool = True  # whether the model computes in 16 bits
+    token_flops: float = 0  # for each token, to whiten and multiply gradients that are factored
 
     @property
     def whole(self) -> bool:
@@ -110,6 +113,13 @@ class Plan(NamedTuple):
         )
 
 
+def for_features(load: Load, budget: Budget) -> Budget:
+    """Return the budget less all that every way takes. Its `group_room` is for features."""
+    budget = budget.reserving(load.result, "the result").providing(load.needs)
+    # A tile has up to three copies while it is formed and put in place.
+    return budget.favouring_gradients().with_overhead(3 * load.tile + load.vectors)
+
+
 def make_plan(
     load: Load, budget: Budget, host: int, disk: int, keep: str | None = None
 ) -> tuple[Plan, Budget]:
@@ -119,10 +129,7 @@ def make_plan(
         host, disk: the bytes that one rank may use there.
         keep: the way that the job's store has been using, if any.
     """
-    on_cpu = budget.corpus.on_cpu
-    budget = budget.reserving(load.result, "the result").providing(load.needs)
-    # A tile has up to three copies while it is formed and put in place.
-    budget = budget.favouring_gradients().with_overhead(3 * load.tile + load.vectors)
+    on_cpu, budget = budget.corpus.on_cpu, for_features(load, budget)
     room = Room(budget.group_room, host, disk)
     plan = choose(load, room, SPEEDS["cpu" if on_cpu else "cuda"], keep)
     resident = KEEPS[plan.keep].resident
@@ -146,12 +153,40 @@ def make_plan(
 
 def choose(load: Load, room: Room, speeds: Speeds, keep: str | None = None) -> Plan:
     """Return the quickest plan that fits. `keep` is the way that a store has been using."""
+    every = ways(load, room, speeds)
+    if len(every) == 1:
+        return next(iter(every.values()))
+    streams = "queries" in every and fits(every["queries"], room)
+    if load.stored:
+        if keep == "queries" and not streams:
+            raise MemoryError(
+                f"memory: expected room for the queries' {every['queries'].memory:,} bytes, as "
+                f"when this store was made, got {room.device:,}"
+            )
+        return every["queries" if streams and keep != "disk" else "disk"]
+    order = ["queries"] * (streams and not load.estimates) + ["memory", "queries", "device", "host"]
+    if name := next((name for name in order if name in every and fits(every[name], room)), None):
+        return every[name]
+    on_disk, again = every["disk"], every["recompute"]
+    return on_disk if fits(on_disk, room) and on_disk.seconds < again.seconds else again
+
+
+def fits(way: Plan, room: Room) -> bool:
+    """Whether one of the `ways` fits. A store's tiles are counted when it is opened."""
+    on_disk = way.disk if way.keep == "disk" else 0
+    return way.memory <= room.device and way.host <= room.host and on_disk <= room.disk
+
+
+def ways(load: Load, room: Room, speeds: Speeds) -> dict[str, Plan]:
+    """Return each way that suits the job, whether it fits or not. `memory` counts features only."""
     docs, queries, ranks = load.docs, load.queries, load.ranks
     cols, both = queries or docs, docs.nbytes + (queries.nbytes if queries else 0)
     sharded = math.ceil(both * load.shrinkage / ranks)
     entries = docs.size * cols.size * (1 if queries else 0.5)
-    products = entries * docs.nbytes / docs.size / 2 / speeds.product_flops / ranks
-    one_pass = docs.tokens * max(4 * load.weights / speeds.flops, speeds.token_seconds) / ranks
+    products = entries * docs.nbytes / docs.size / 2 + docs.tokens * load.token_flops
+    products /= speeds.product_flops * ranks
+    flops = speeds.flops if load.narrow else speeds.float32_flops
+    one_pass = docs.tokens * max(4 * load.weights / flops, speeds.token_seconds) / ranks
 
     def plan(
         name: str, passes: float, memory: int = 0, host: int = 0, disk: int = 0, reads: float = 0
@@ -162,30 +197,17 @@ def choose(load: Load, room: Room, speeds: Speeds, keep: str | None = None) -> P
         return Plan(name, passes, memory, host, disk, seconds)
 
     if not load.multiplied:
-        return plan("nothing", 1)._replace(seconds=(1 + load.estimates) * one_pass)
+        return {"nothing": plan("nothing", 1)._replace(seconds=(1 + load.estimates) * one_pass)}
     if load.indexed:
         held = min(cols.nbytes, room.device)
-        return Plan("index", 0, held, 0, 0, products + sharded / speeds.disk_bytes)
+        return {"index": Plan("index", 0, held, 0, 0, products + sharded / speeds.disk_bytes)}
     results = math.ceil(4 * entries / ranks) * load.stored
     bands = [math.ceil(side.size / BAND_DOCS) for side in (docs, cols)]
-    on_disk = plan("disk", 1, disk=sharded + results, reads=2 / (1 / bands[0] + 1 / bands[1]))
-    streaming = plan("queries", 1, cols.nbytes, disk=results)
-    streams = queries is not None and queries.nbytes <= room.device
-    if load.stored:
-        if keep == "queries" and not streams:
-            raise MemoryError(
-                f"memory: expected room for the queries' {cols.nbytes:,} bytes, as when this store "
-                f"was made, got {room.device:,}"
-            )
-        return streaming if streams and keep != "disk" else on_disk
-    if ranks == 1 and docs.nbytes <= room.device and (load.estimates or not streams):
-        return plan("memory", 1, docs.nbytes)
-    if streams:
-        return streaming
-    if sharded <= room.device:
-        return plan("device", 1, sharded)
-    if sharded <= room.host:
-        return plan("host", 1, host=sharded)
-    groups = math.ceil(cols.nbytes / max(room.device, cols.nbytes / cols.size))
-    again = plan("recompute", groups if queries else (groups - 1) / 2 + ranks, room.device)
-    return on_disk if on_disk.disk <= room.disk and on_disk.seconds < again.seconds else again
+    found = [plan("queries", 1, cols.nbytes, disk=results)] if queries else []
+    if not load.stored:
+        groups = math.ceil(cols.nbytes / max(room.device, cols.nbytes / cols.size))
+        found += [plan("memory", 1, docs.nbytes)] if ranks == 1 else []
+        found += plan("device", 1, sharded), plan("host", 1, host=sharded)
+        found += [plan("recompute", groups if queries else (groups - 1) / 2 + ranks, room.device)]
+    found += [plan("disk", 1, disk=sharded + results, reads=2 / (1 / bands[0] + 1 / bands[1]))]
+    return {way.keep: way for way in found}

@@ -171,7 +171,7 @@ class Job:
         disk = 0 if not folder and space.is_memory(spill) else int(0.9 * disk) // ranks.local_size
         host, disk = map(min, zip(*ranks.all_gather(lambda: (host, disk)), strict=True))
         plan, budget = planner.make_plan(
-            self._load(result)._replace(multiplied=multiplied),
+            self.load(result)._replace(multiplied=multiplied),
             self.engine.budget,
             host,
             disk,
@@ -274,7 +274,8 @@ class Job:
         key["score"] = settings.score if settings.traces else None
         return key | {"seed": settings.seed if settings.project else 0}
 
-    def _load(self, result: int) -> planner.Load:
+    def load(self, result: int) -> planner.Load:
+        """Return the job's sizes, with `result` bytes in memory."""
         engine, source, settings = self.engine, self.source, self.settings
         schema = projected_schema(engine.schema, settings)
 
@@ -301,6 +302,8 @@ class Job:
             else vectors * 4 * sum(b.param.numel() for b in engine.schema),
             needs=needs_of(engine, source),
             indexed=self._index is not None,
+            narrow=engine.loss.rounding > 1e-5,
+            token_flops=2.0 * sum(sum(b.shape) ** 2 for b in engine.schema.factored),
         )
 
     def _check_disk(self, store: int, file: Path | None) -> None:

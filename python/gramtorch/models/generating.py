@@ -20,6 +20,8 @@ def greedy_reply(model: Any, tokenizer: Any, prompt: list[int], most: int) -> li
         raise ValueError(
             f"expected a prompt that leaves room for a reply, got {len(prompt)} tokens"
         )
+    if structure.device_of(model).type == "meta":  # A plan needs only the longest reply's length.
+        return [prompt[-1]] * most
     own = transformer.generation_config
     ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
     ends = [token for token in (*ends, tokenizer.eos_token_id) if token is not None]
@@ -46,6 +48,8 @@ def greedy_reply(model: Any, tokenizer: Any, prompt: list[int], most: int) -> li
 
 def likeliest_class(model: Any, inputs: Mapping[str, Any]) -> int:
     device = next(model.parameters()).device
+    if device.type == "meta":
+        return 0
     with reserved(model), evaluating(model), torch.no_grad():
         tensors = {key: torch.tensor([value], device=device) for key, value in inputs.items()}
         return int(model(**tensors).logits.argmax())

@@ -43,7 +43,11 @@ def traced_layers(model: nn.Module, run: Callable[[], object]) -> list[str]:
             stack.enter_context(
                 model.get_submodule(name).register_forward_hook(partial(note, name))
             )
-        run()
+        if structure.device_of(model).type != "meta":
+            run()
+        else:  # It cannot run, so those that return to the model's width are taken to come last.
+            widths = structure.setting(model, "hidden_size")
+            called = sorted(owners, key=lambda n: _d_out(model, n) in widths)
     last = {owners[name]: name for name in called if owners[name] is not None}
     transformer, chosen = structure.transformer_of(model), {*last.values()}
     if chosen and interface_of(model).classes:
@@ -57,6 +61,10 @@ def traced_layers(model: nn.Module, run: Callable[[], object]) -> list[str]:
             f"{type(model).__name__} that calls none. Pass score='step'."
         )
     return [name for name in owners if name in chosen]
+
+
+def _d_out(model: nn.Module, name: str) -> int | None:
+    return shape[0] if (shape := shape_of(model.get_submodule(name))) else None
 
 
 def _linear_layers(

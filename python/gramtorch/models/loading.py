@@ -26,6 +26,11 @@ class Choice(NamedTuple):
     fresh: bool = False  # whether an adapter comes untrained, from its configuration alone
     adapter: dict[str, Any] | None = None  # the LoraConfig of a recipe
 
+    @property
+    def weightless(self) -> bool:
+        """Whether the model is built from its configuration alone, to plan a job."""
+        return self.device == "meta"
+
 
 def load(choice: Choice, *, adapted: bool = True) -> tuple[Any, dict[str, Any]]:
     """Return the model with its trainable parameters set, and the facts to record about it.
@@ -49,7 +54,8 @@ def load(choice: Choice, *, adapted: bool = True) -> tuple[Any, dict[str, Any]]:
         return peft.with_fresh_adapter(model, own, choice.seed), facts
     if choice.full:
         raise ValueError(f"--full: expected a model with no adapter, got the adapter {name}")
-    if not (weights := _file(name, peft.WEIGHTS_FILE)):
+    weights = _file(name, peft.WEIGHTS_FILE)
+    if not (weights or choice.weightless):
         cause = (
             "Pickled weights are not read."
             if _file(name, "adapter_model.bin")
@@ -69,7 +75,16 @@ def load(choice: Choice, *, adapted: bool = True) -> tuple[Any, dict[str, Any]]:
             f"{name}: its base {adapter.base}{revision} does not load. Say where that is with "
             f"--base. The cause: {error!s:.300}"
         ) from None
-    return adapter.fresh(model, choice.seed) if choice.fresh else adapter.attach(model), facts
+    return adapter.fresh(
+        model, choice.seed
+    ) if choice.fresh or choice.weightless else adapter.attach(model), facts
+
+
+def has_tokenizer(facts: dict[str, Any]) -> bool:
+    """Return whether a model that `load` has described, or its base, comes with a tokenizer."""
+    names = {facts["model"], facts.get("base_model", facts["model"])}
+    files = "tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt"
+    return any(_file(name, file) for name in names for file in files)
 
 
 def load_processor(facts: dict[str, Any], *, images: bool) -> Any:
@@ -95,6 +110,10 @@ def _base(choice: Choice, name: str, adapter: SavedAdapter | None) -> Any:
     if adapter and (classes := adapter.classes) and classes != config.num_labels:
         config.num_labels, options["ignore_mismatched_sizes"] = classes, True
     kind = _class_of(config, adapter)
+    if choice.weightless:
+        with torch.device("meta"):
+            build = kind.from_config if hasattr(kind, "from_config") else kind._from_config
+            return build(config, dtype=getattr(torch, choice.dtype))
     try:
         model, report = kind.from_pretrained(
             name,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gramkernels.memory import small_caches
+from gramtorch.models import flags
 
 _ABSENT = object()
 _REPACKS = "support_avx512bf16_for_cpu"
@@ -168,10 +169,7 @@ def in_gradient_mode(model: nn.Module, params: Iterable[Tensor]) -> Iterator[Non
         typed = (config for config in configs if hasattr(config, "problem_type"))
         stack.enter_context(replaced((vars(c), "problem_type", c.problem_type) for c in typed))
         stack.enter_context(small_caches())
-        # cuDNN's attention plans anew for each shape, which takes up to a second on every batch.
-        cuda = torch.backends.cuda
-        stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
-        cuda.enable_cudnn_sdp(False)
+        stack.enter_context(flags.for_passes(model))
         # Autocast may hold copies of the weights that were made with no graph.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)

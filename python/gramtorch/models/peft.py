@@ -241,7 +241,7 @@ def save_difference(
 class SavedAdapter:
     """What an adapter's files say about the model that it was trained on."""
 
-    def __init__(self, name: str, weights: str, base: str | None = None) -> None:
+    def __init__(self, name: str, weights: str | None, base: str | None = None) -> None:
         """`name` is its folder or its name on a hub, and `weights` the path of its tensors."""
         import peft
 
@@ -254,6 +254,9 @@ class SavedAdapter:
             raise ValueError(
                 f"{name}: expected the adapter to name its base, got no name. Pass --base."
             )
+        self._shapes: dict[str, list[int]] = {}
+        if weights is None:
+            return
         try:
             with safe_open(weights, "pt") as file:
                 keys = file.keys()
@@ -331,7 +334,7 @@ class SavedAdapter:
         shapes = set(map(tuple, self._shapes.values()))
         state = [t for t in model.state_dict().values() if getattr(t, "shape", None) in shapes]
         ours, theirs = set(map(_excerpt, state)), set[Any]()
-        with safe_open(self._weights, "pt") as file:
+        with safe_open(str(self._weights), "pt") as file:
             for key in file.keys():  # noqa: SIM118
                 own = {_excerpt(file.get_tensor(key), dtype) for dtype in {t.dtype for t in state}}
                 if not own & ours:

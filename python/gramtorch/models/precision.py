@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from gramtorch.models import structure
+from gramtorch.models import flags, structure
 from gramtorch.models.patching import replaced
 
 _aten = torch.ops.aten
@@ -67,12 +67,9 @@ def at_precision(model: nn.Module, precision: str | None) -> Iterator[None]:
         if precision:
             with torch.inference_mode(False):
                 stack.enter_context(replaced(_upcasts(model)))
-            for device in {param.device.type for param in model.parameters()}:
+            for device in {param.device.type for param in model.parameters()} - {"meta"}:
                 stack.enter_context(torch.autocast(device, enabled=False))
-            matmul, convolution = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
-            for settings in matmul, convolution:
-                stack.callback(setattr, settings, "fp32_precision", settings.fp32_precision)
-                settings.fp32_precision = "ieee"
+            stack.enter_context(flags.without_tf32(model))
         yield
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
+#: The share of what is free that a job takes by default.
+SHARE = 0.7
 # A container's limit, what it uses, and the statistic of the file cache that it could drop.
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -37,9 +39,9 @@ def total_bytes(memory: int | str | None, device: torch.device, local_size: int)
 def default_bytes(device: torch.device, local_size: int) -> int:
     """Return 70% of what is free. `local_size` processes share the host's memory."""
     if device.type != "cuda":
-        return int(0.7 * min([psutil.virtual_memory().available, *_cgroup_room()])) // local_size
+        return int(SHARE * min([psutil.virtual_memory().available, *_cgroup_room()])) // local_size
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(0.7 * (torch.cuda.mem_get_info(device)[0] + cached))
+    return int(SHARE * (torch.cuda.mem_get_info(device)[0] + cached))
 
 
 def _cgroup_room() -> Iterator[int]:

@@ -34,7 +34,7 @@ from gramtorch.passes.own_loss import InseparableError
 from gramtorch.passes.prefixes import Prefix, find_prefixes
 from gramtorch.passes.probes import probe_documents
 from gramtorch.passes.route import Route
-from gramtorch.passes.selfcheck import choose_route
+from gramtorch.passes.selfcheck import assumed_route, choose_route
 from gramtorch.passes.whole import WholeWeights
 from gramtorch.ranks import Ranks
 
@@ -83,9 +83,10 @@ class Engine:
         self._alone = set[str]()  # Documents of these forms have failed in batches.
         everything, memory = docs + (queries or []), loss.settings.memory
         forms = by_form(everything)
-        self.routes = {form: choose_route(loss, params, own) for form, own in forms.items()}
-        loss.reset_scale()  # The probe's few tokens have larger gradients than real documents.
         device = next(iter(params.values())).device
+        choose = assumed_route if device.type == "meta" else choose_route
+        self.routes = {form: choose(loss, params, own) for form, own in forms.items()}
+        loss.reset_scale()  # The probe's few tokens have larger gradients than real documents.
         total = total_bytes(memory, device, ranks.local_size)
         total = min(ranks.all_gather(lambda: total))
         # On a GPU, or with a budget of the user's own, it is worth a short pass to measure it.
@@ -339,13 +340,19 @@ def open_engine(
     layout: Layout | None = None,
     *,
     training: bool = False,
+    planning: bool = False,
 ) -> Iterator[Engine]:
     """Check the documents, prepare the model, and choose its route.
 
-    A store fixes the `layout`. With `training`, the caller will change the weights.
+    A store fixes the `layout`. With `training`, the caller will change the weights. For
+    `planning`, the model may be on the meta device, and no document can then pass through it.
     """
     model = structure.unwrap(model)
     structure.check_unsharded(model)
+    if not planning and structure.device_of(model).type == "meta":
+        raise ValueError(
+            "model: expected weights, got a model on the meta device. `plan` takes one."
+        )
     with reserved(model), ExitStack() as stack:
         if settings.traces:
             stack.enter_context(keeping_flags(model))
@@ -404,6 +411,8 @@ def _footprint(route: Route, docs: Sequence[Document], measure: bool) -> Footpri
     """Estimate a route's memory. Eager attention and media are always measured, by a short pass."""
     model, fields = route.loss.model, docs[0].fields
     footprint = estimate(model, keeps_logits=route.head is None)
+    if route.loss.device.type == "meta":  # A pass through fused layers seldom shows more.
+        return footprint.measured(0, 0, fused=True) if route.fused is not None else footprint
     eager = getattr(structure.text_config(model), "_attn_implementation", "") == "eager"
     media = any(value.is_floating_point() and value.ndim > 1 for value in fields.values())
     if not (measure or eager or (media and not route.loss.user_loss(docs[0].task))):

@@ -21,6 +21,7 @@ class Footprint(NamedTuple):
     block_input: int
     fixed: int  # the split terms of the largest weight
     pairs: int = 0  # for each token of the same document: attention's scores or its mask
+    fused: int = 0  # the least that `layers` is taken to be with a GPU's fused layers
 
     def at_length(self, length: int) -> "Footprint":
         """Return the footprint for documents of up to so many tokens."""
@@ -46,7 +47,8 @@ class Footprint(NamedTuple):
         # While one block's scores are made or differentiated, they exist four times over.
         pairs += 4 * pairs // max(self.blocks, 1)
         pairs = max(pairs, 0 if fused else self.pairs)
-        return self._replace(layers=max(self.layers // 2, int(peak)), pairs=pairs)
+        least = (fused and self.fused) or self.layers // 2
+        return self._replace(layers=max(least, int(peak)), pairs=pairs)
 
 
 def estimate(model: nn.Module, *, keeps_logits: bool) -> Footprint:
@@ -64,7 +66,7 @@ def estimate(model: nn.Module, *, keeps_logits: bool) -> Footprint:
 
     like = structure.first_parameter(model)
     float32 = any(compute_dtype(w) == torch.float32 for w in weights if not w.requires_grad)
-    split = float32 and splits(like)
+    split = float32 and (like.is_meta or splits(like))
     logits = 0 if keeps_logits or like.is_cpu else vocabulary * (10 if split else size)
     fixed = 6 * max((rows * cols for rows, cols in shapes), default=0) if split else 0
     hidden = structure.setting(model, "hidden_size")
@@ -72,7 +74,14 @@ def estimate(model: nn.Module, *, keeps_logits: bool) -> Footprint:
     blocks = len(structure.blocks(model))
     # Outside our kernel, a window takes a dense mask, which each block keeps in float32.
     masks = (4 * blocks + 8) * bool(structure.setting(model, "sliding_window"))
-    return Footprint(layers, logits // ROW_PARTS, blocks, block_input, fixed, masks)
+    # Fused layers keep about 0.7 of the wide layers' inputs and outputs, and nothing for adapters.
+    wide = sum(
+        sum(shape) * max(compute_dtype(weight).itemsize, 2)
+        for shape, weight in zip(shapes, weights, strict=True)
+        if vocabulary not in shape and 8 * min(shape) >= min(hidden, default=0)
+    )
+    fused = 0 if like.is_cpu else int(0.7 * wide) + 16 * vocabulary * keeps_logits
+    return Footprint(layers, logits // ROW_PARTS, blocks, block_input, fixed, masks, fused)
 
 
 def _shape(layer: Any) -> tuple[int, int]:

@@ -214,14 +214,14 @@ def candidate_routes(loss: Loss, task: str) -> Iterator[Route]:
         or peft.learns_prompts(model)
         else names
     )
-    backend = backend_for(structure.first_parameter(model))
-    fused = None if backend == "reference" else fused_layers(model)
+    like = structure.first_parameter(model)  # One with no values stands for a GPU's.
+    fused = fused_layers(model) if like.is_meta or backend_for(like) != "reference" else None
     for name in names:
         route = Route(name, loss, taps := Taps(model, shortcuts=True), head)
         if fused is not None and (fused or name == "packed"):
             prunes = name == "packed" and task == "causal" and pruning.can_prune(model)
             # The user's code might use a factor itself, and so give it a gradient.
-            known = loss.caller.interface.stock and not loss.user_loss(task)
+            known = loss.caller.interface.stock and not loss.user_loss(task) and not like.is_meta
             idle = frozenset(taps.idle_factors() if known else ())
             yield replace(
                 route, fused=fused, prunes=prunes, last_mlp=pruning.last_mlp(model), idle=idle

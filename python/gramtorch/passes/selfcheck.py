@@ -82,6 +82,11 @@ def choose_route(loss: Loss, params: dict[str, Tensor], docs: Sequence[Document]
     return chosen
 
 
+def assumed_route(loss: Loss, params: dict[str, Tensor], docs: Sequence[Document]) -> Route:
+    """Return the route that the check would try first, for a plan of a model with no weights."""
+    return next(candidate_routes(loss, docs[0].task))
+
+
 def _describe(route: Route) -> str:
     return _DESCRIPTIONS[route.name] + ("" if route.fused is None else " with fused layers")
 

@@ -171,7 +171,8 @@ def _number(value: Any) -> Any:
 
 def _plain(field: "dataclasses.Field[Any]", value: Any) -> Any:
     """Return a setting as plain data of its type. YAML reads 1e-4 as a string."""
-    value, kind = getattr(value, "value", value), getattr(field.type, "__name__", str(field.type))
+    value, kind = getattr(value, "value", value), field.type
+    kind = kind.__name__ if isinstance(kind, type) else str(kind)
     try:
         if field.name == "lr_scheduler_kwargs":
             own = json.loads(value) if isinstance(value, str) else dict(value or {})

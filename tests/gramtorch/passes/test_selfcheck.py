@@ -68,8 +68,11 @@ def test_an_ill_conditioned_model_keeps_the_fast_path(routes):
 def test_rounding_over_a_large_vocabulary_does_not_fail_the_check(routes):
     """On these tokens, plain float32 autograd is itself 3e-4 from float64."""
     model = bench_models.with_adapter(bench_models.pretrained("distilbert/distilgpt2"))
-    gramtorch.plan(model, [{"input_ids": [16725, 10724, 32692, 4996, 9687, 42039, 23756, 11]}])
+    ids = [16725, 10724, 32692, 4996, 9687, 42039, 23756, 11]
+    docs = [{"input_ids": ids}, {"input_ids": ids[:-1]}]
+    found = gramtorch.gram(model, docs)
     assert routes[0].name == "packed"
+    assert error(found, bench_models.loop(model.double(), docs)) < 3e-5
 
 
 def test_the_check_costs_a_few_tokens():
