@@ -26,6 +26,14 @@ def test_rehearsal(report):
     assert min(found["ceilings"].values()) > 0
 
 
+def test_a_row_that_is_slower_than_a_baseline_has_lost():
+    script = (
+        "from bench.gpu_report import lost_to;"
+        "assert lost_to({'ms': 0.5, 'times_a': 1.2, 'times_b': 0.9}) == ['times_b']"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 def test_a_skipped_section_has_not_passed(report):
     status, found = report("--sections", "ridge", "--seconds", "0")
     assert (status, found["sections"]["ridge"], found["sections"]["job"]) == (
