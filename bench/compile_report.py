@@ -9,15 +9,16 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from functools import partial
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 import triton
+from triton import knobs
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
@@ -66,7 +67,10 @@ def compile_all(arch: str, only: str = "") -> Iterator[dict[str, Any]]:
             continue
         seen.add(key)
         options, *source = kernel._pack_args(compiler, constants, bound, specialization, options)
-        compiled = triton.compile(ASTSource(kernel, *source), target, vars(options))
+        # Triton prints the log of ptxas only when it really compiles.
+        with knobs.nvidia.scope(), knobs.compilation.scope(), redirect_stdout(StringIO()) as log:
+            knobs.nvidia.dump_ptxas_log = knobs.compilation.always_compile = True
+            compiled = triton.compile(ASTSource(kernel, *source), target, vars(options))
         yield {
             "kernel": kernel.__name__,
             "tile": plan.name,
@@ -77,7 +81,7 @@ def compile_all(arch: str, only: str = "") -> Iterator[dict[str, Any]]:
             **(
                 _amd(compiled.asm["amdgcn"])
                 if arch == "gfx942"
-                else _nvidia(compiled.asm["ptx"], target)
+                else _nvidia(compiled.asm["ptx"], compiled.asm["cubin"], log.getvalue())
             ),
         }
 
@@ -86,22 +90,20 @@ def _number(pattern: str, text: str) -> int:
     return int(re.findall(pattern, text)[0])
 
 
-def _nvidia(ptx: str, target: GPUTarget) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        arch = re.findall(r"\.target (\w+)", ptx)[0]
-        command = [get_ptxas(target.arch).path, "-v", f"--gpu-name={arch}", "kernel.ptx"]
-        run = partial(subprocess.run, cwd=folder, capture_output=True, text=True, check=True)
-        log = run([*command, "-o", "kernel.cubin"]).stderr
-        dump = [triton.knobs.nvidia.cuobjdump.path, "-sass", "kernel.cubin"]
-        found = faults(run(dump).stdout) if "wgmma" in ptx else []
+def _machine_code(cubin: bytes) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        return subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+
+
+def _nvidia(ptx: str, cubin: bytes, log: str) -> dict[str, Any]:
     return {
         "registers": _number(r"Used (\d+) registers", log),
         "spills": _number(r"(\d+) bytes spill stores", log),
         "matrix": next((name for name in ("wgmma", "mma.sync") if name in ptx), ""),
         "tf32": "tf32" in ptx,
         "pipelined": "cp.async" in ptx,
-        "faults": found,
+        "faults": faults(_machine_code(cubin)) if "wgmma" in ptx else [],
     }
 
 

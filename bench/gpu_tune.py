@@ -156,7 +156,8 @@ def _work(index: int) -> tuple[Study, Work]:
 def _with_tile(index: int, tile: TileShape, action: Callable[[Work], object]) -> object:
     with mock.patch.object(trials, "_problem", return_value=None):
         study, work = _work(index)
-        with mock.patch.dict(tiles.TILES, {study.tile: (tile, tile)}):
+        entry = {study.tile: (tile, tile)}
+        with mock.patch.dict(tiles.TILES, entry), mock.patch.dict(tiles.HOPPER, entry):
             try:
                 return action(work)
             except Exception as error:  # A tile may not fit the chip.
@@ -178,7 +179,9 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=12)
     args = parser.parse_args()
     chosen = {
-        index: list(dict.fromkeys([tiles.TILES[s.tile][s.dtype == FULL], *s.candidates]))
+        index: list(
+            dict.fromkeys([(tiles.TILES | tiles.HOPPER)[s.tile][s.dtype == FULL], *s.candidates])
+        )
         for index, s in enumerate(studies())
         if re.search(args.pattern, f"{s.tile} {s.dtype}")
     }

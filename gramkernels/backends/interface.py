@@ -148,7 +148,7 @@ class LayerKernels(RowKernels, Protocol):
         With `backward`, the contiguous `logits` become their gradient divided by that factor.
         """
 
-    def can_split(self, device: torch.device) -> bool:
+    def has_tensor_cores(self, device: torch.device) -> bool:
         """Whether the device's matrix units make `split` worth its while."""
 
     def split(self, x: Tensor, out: Tensor, low: int, largest: Tensor | None = None) -> Tensor:

@@ -78,7 +78,7 @@ def multiply(
 def splits(like: Tensor) -> bool:
     """Return whether float32 products on this tensor's device are split into float16 terms."""
     kernels, device = layer_kernels_for(like), like.device
-    if not kernels or not kernels.can_split(device) or allows_tf32(device):
+    if not kernels or not kernels.has_tensor_cores(device) or allows_tf32(device):
         return False
     return passes(_WHAT, (device,), partial(_try, kernels, device))
 

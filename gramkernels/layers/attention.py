@@ -65,7 +65,8 @@ def has_attention_kernel(
 def _has_kernel(q: Tensor, k: Tensor, window: int | None, cap: float | None) -> bool:
     if kernels := layer_kernels_for(q):
         key = q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2], cap is not None
-        return q.shape[2] <= _WIDEST_HEAD and passes(_WHAT, key, partial(_try, kernels, *key))
+        suits = q.shape[2] <= _WIDEST_HEAD and kernels.has_tensor_cores(q.device)
+        return suits and passes(_WHAT, key, partial(_try, kernels, *key))
     return backend_for(q) == "cpu" and window is None and cap is None
 
 

@@ -158,7 +158,13 @@ def dot_kernel(
             if diag is not None:
                 right = right.to(tl.float32) * tl.load(diag + shared, shared < width, 0.0)[None, :]
             tile = tl.dot(left, tl.trans(right.to(OPERAND)), tile, input_precision=PRECISION)
-        _add_to(slots, tile, rows, n, cols, pitch)
+        if COLS > 64:  # In halves, since the whole tile's float64 sums would spill.
+            low, high = tl.split(tl.permute(tl.reshape(tile, (ROWS, 2, COLS // 2)), (0, 2, 1)))
+            half = col_tile * COLS + tl.arange(0, COLS // 2)
+            _add_to(slots, low, rows, n, half, pitch)
+            _add_to(slots, high, rows, n, half + COLS // 2, pitch)
+        else:
+            _add_to(slots, tile, rows, n, cols, pitch)
 
 
 @triton.jit(do_not_specialize=["count", "n"])

@@ -31,6 +31,10 @@ def chip_of(device: torch.device) -> tiles.Chip:
     return tiles.Chip(arch, found.multi_processor_count)
 
 
+def has_tensor_cores(device: torch.device) -> bool:
+    return chip_of(device).has_bfloat16_units
+
+
 def shared_dtype(first: Tensor, second: Tensor) -> torch.dtype:
     """Return the operand type that holds both types exactly."""
     return first.dtype if first.dtype == second.dtype and half_operands else torch.float32

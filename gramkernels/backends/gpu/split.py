@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gramkernels.backends.gpu import plain
 from gramkernels.backends.gpu.kernels import load_tile
-from gramkernels.backends.gpu.launch import Launch, cdiv, chip_of
+from gramkernels.backends.gpu.launch import Launch, cdiv
 from gramkernels.backends.gpu.variants import mimic, near, spanning, variant
 from gramkernels.backends.trials import passes
 
@@ -47,10 +47,6 @@ def split_kernel(
             else:
                 tl.store(places, high, inside)
             places += out_term
-
-
-def can_split(device: torch.device) -> bool:
-    return chip_of(device).has_bfloat16_units
 
 
 def split(x: Tensor, out: Tensor, low: int, largest: Tensor | None = None) -> Tensor:

@@ -55,13 +55,21 @@ TILES = {
     "jacobi64": (TileShape(16, 64, 16, 4, 1),) * 2,
     "jacobi128": (TileShape(16, 128, 16, 4, 1),) * 2,
     "jacobi256": (TileShape(16, 256, 32, 8, 1),) * 2,
-    "stack_gram32": (TileShape(32, 32, 32, 4, 1),) * 2,
+    "stack_gram32": (TileShape(32, 32, 16, 4, 1),) * 2,
     "stack_gram64": (TileShape(64, 64, 16, 8, 1),) * 2,
     "stack32": (TileShape(32, 32, 16, 4, 1),) * 2,
     "stack128": (TileShape(16, 128, 16, 4, 1),) * 2,
     "stack256": (TileShape(16, 256, 16, 8, 1),) * 2,
     "reduce_few": (TileShape(32, 32, 1, 4, 1),) * 2,
     "reduce_many": (TileShape(4, 16, 16, 4, 1),) * 2,
+}
+
+#: On Hopper, each four warps need 64 rows of their own, and there is the shared memory for those.
+HOPPER = {
+    "dot64": (TILES["dot64"][0], TileShape(64, 64, 16, 4)),
+    "dot128": (TILES["dot128"][0], TileShape(128, 128, 16, 8)),
+    "queries256": (TileShape(64, 32, 0, 4, 2), TILES["queries256"][1]),
+    "keys256": (TileShape(64, 32, 0, 4, 2), TILES["keys256"][1]),
 }
 
 #: Up to this rank a sweep also projects. Beyond it the shares would outweigh a second read.
@@ -71,7 +79,7 @@ FUSED_DOCS, FUSED_WORK = 16, 1 << 28
 
 
 def lookup(name: str, chip: Chip, *, half: bool) -> TileShape:
-    tile = TILES[name][0 if half else 1]
+    tile = (HOPPER if chip.arch == "sm_90" and name in HOPPER else TILES)[name][0 if half else 1]
     if chip.arch.startswith("gfx"):  # 64 KiB of shared memory
         return replace(tile, stages=min(tile.stages, 2))
     return tile

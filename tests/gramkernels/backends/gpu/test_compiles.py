@@ -10,8 +10,9 @@ import pytest
 launch = pytest.importorskip("gramkernels.backends.gpu.launch")
 tiles = launch.tiles
 
-# sm_80 stands for every NVIDIA chip but Hopper, and some of those have 99 KiB.
-SHARED = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+# In KiB. sm_80 also stands for sm_86, which has less than the A100.
+SHARED = {"sm_90": 227, "sm_120": 99, "sm_89": 99, "sm_80": 99, "sm_75": 64, "gfx942": 64}
+ATTENTION = "attend", "queries", "keys"
 
 
 @pytest.mark.compiles
@@ -26,18 +27,26 @@ def test_compiles(target, pytestconfig):
     half = [row for row in rows if row["operand"] in ("bf16", "fp16")]
     rest = [row for row in rows if row not in half]
 
-    attention = [row for row in rows if row["tile"].startswith(("attend", "queries", "keys"))]
+    attention = [row for row in rows if row["tile"].startswith(ATTENTION)]
     products = {row["tile"] for row in rows if row["operand"]}
+    split = [row for row in rows if row["precision"] == launch.SPLIT]
 
-    assert {row["tile"] for row in rest} >= set(tiles.TILES)
-    assert {row["tile"] for row in half} == products
-    assert [row for row in half if not row["matrix"]] == []
-    assert [row for row in rows if row["precision"] == launch.SPLIT and not row["matrix"]] == []
-    assert {"dot32", "dot64", "dot128"} <= {
-        r["tile"] for r in rows if r["precision"] == launch.SPLIT
-    }
+    if tiles.Chip(target, 1).has_bfloat16_units:
+        assert {row["tile"] for row in rest} >= set(tiles.TILES)
+        assert {row["tile"] for row in half} == products
+        assert {"dot32", "dot64", "dot128"} <= {row["tile"] for row in split}
+    else:
+        assert half == split == attention == []
+        declined = "split", *ATTENTION
+        assert {row["tile"] for row in rest} >= {
+            t for t in tiles.TILES if not t.startswith(declined)
+        }
+    assert [row for row in half + split if not row["matrix"]] == []
+    if target == "sm_90":
+        assert [row for row in half if row in attention and row["matrix"] != "wgmma"] == []
+    assert [row for row in rows if row.get("faults")] == []
     assert [row for row in rows if row["spills"] and row not in attention] == []
     # Attention holds whole heads in registers, and wide ones overflow them.
     assert [row for row in attention if row["spills"] > 1024] == []
     assert [row for row in rows if row["tf32"]] == []
-    assert [row for row in rows if row["shared"] > SHARED[target]] == []
+    assert [row for row in rows if row["shared"] > 1024 * SHARED[target]] == []
