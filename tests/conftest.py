@@ -55,8 +55,8 @@ def _no_races(monkeypatch):
 @pytest.fixture
 def routes(monkeypatch):
     """The routes that the self-check has chosen so far."""
-    from gramtorch.passes import engine
+    from gramtorch.preparation import opening
 
-    chosen, choose = [], engine.choose_route
-    monkeypatch.setattr(engine, "choose_route", lambda *a: chosen.append(choose(*a)) or chosen[-1])
+    chosen, choose = [], opening.choose_route
+    monkeypatch.setattr(opening, "choose_route", lambda *a: chosen.append(choose(*a)) or chosen[-1])
     return chosen

@@ -47,7 +47,8 @@ class Weight(NamedTuple):
         if not (dtype == torch.float32 and min(matrix.shape) >= _THINNEST and splits(matrix)):
             return cls(matrix)
         short = matrix.itemsize == 2 or (frozen and not (matrix.view(torch.int32) & 0x1FFF).any())
-        key = matrix.device, 2 if short else 3, *(min(side, _RACED) for side in matrix.shape)
+        d_out, d_in = (min(side, _RACED) for side in matrix.shape)
+        key = matrix.device, 2 if short else 3, d_out, d_in
         if not wins(_WHAT, key, partial(_race, *key)):
             return cls(matrix)
         return cls(matrix, torch.linalg.vector_norm(matrix, torch.inf).float(), key[1])

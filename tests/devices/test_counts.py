@@ -67,7 +67,7 @@ def test_tokens_per_batch_for_llama_3_8b_on_80_gb(accelerator, routes):
     needs = footprint.estimate(large, keeps_logits=False).measured(per_token, 0, fused=True)
     schema = Schema({n: p for n, p in large.named_parameters() if p.requires_grad})
     doc = Document("docs", 0, Example("causal", {}, (), 512))
-    corpus = budget.Corpus.of(schema, [doc] * 1000)
+    corpus = budget.Sizes.of(schema, [doc] * 1000)
     planned = budget.Budget.of(int(0.7 * (80 * 2**30 - 16.2e9)), corpus, needs)
     planned = planned.favouring_batches(8 * schema.nbytes(doc), 1)
     assert min(planned.batch_tokens, 512 * planned.batch_docs) >= 6000

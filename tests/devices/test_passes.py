@@ -92,7 +92,7 @@ def test_float32s_answer_from_split_products(accelerator, launched, monkeypatch,
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_models(accelerator, routes, dtype):
     check(with_lora(base_model().to(dtype)), accelerator, 3e-2)
-    assert routes[0].fused
+    assert routes[0].takes("fused layers")
 
 
 def test_autocast(accelerator, routes):
@@ -100,7 +100,7 @@ def test_autocast(accelerator, routes):
     expected = loop_gram(model, DOCS)
     with torch.autocast(accelerator.type, torch.bfloat16):
         assert 1e-5 < error(gramtorch.gram(model.to(accelerator), DOCS), expected) < 3e-2
-    assert routes[0].fused
+    assert routes[0].takes("fused layers")
 
 
 @pytest.mark.parametrize(

@@ -38,5 +38,6 @@ def test_real_text_through_every_kernel(accelerator, routes, monkeypatch):
 
     found = gramtorch.gram(model.eval().to(accelerator), docs, precision="float32")
     assert error(found, loop_gram(model.cpu().double(), docs)) < 1e-4
-    assert (routes[0].name, len(routes[0].fused)) == ("packed", 4 * 30 + 1)
+    (fused,) = (own for own in routes[0].shortcuts if own.name == "fused layers")
+    assert (routes[0].name, len(fused.makers | fused.others)) == ("packed", 4 * 30 + 1)
     assert launched >= {"attend64", "gate", "cross_entropy", "grouped16", "dot32"}

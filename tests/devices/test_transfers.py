@@ -6,8 +6,9 @@ import torch
 
 import gramtorch
 from gramkernels.backends import trials
-from gramtorch.job import planner, tiling, transfers
+from gramtorch.job import planner, tiling
 from gramtorch.passes import budget
+from gramtorch.sources import transfers
 from tests.support.layers import error
 from tests.support.models import base_model, documents, loop_gram, with_lora
 

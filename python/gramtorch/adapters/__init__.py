@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 import gramkernels
+from gramtorch.models.layers import is_plain_linear
 from gramtorch.models.patching import forwards
 from gramtorch.passes.collector import Receiver
-from gramtorch.passes.linear import LinearTap, is_plain_linear
+from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.projection import Projection
+from gramtorch.shortcuts.interface import Setup
 
 
 def outer_products(x: Tensor, dy: Tensor) -> Tensor:
@@ -32,5 +34,6 @@ def fast_frozen_layers(model: nn.Module) -> Any:
     """
     frozen = (m for m in model.modules() if is_plain_linear(m) and m.weight.is_cpu)
     taps = [tap for tap in map(LinearTap, frozen) if not tap.params]
-    projections = (Projection([tap]).forwards(Receiver()) for tap in taps)
+    nothing: Any = None  # No shortcut is installed, so none reads a batch.
+    projections = (Projection([tap]).forwards(Receiver(), Setup(nothing)) for tap in taps)
     return forwards({module: forward for own in projections for module, forward in own.items()})

@@ -11,8 +11,8 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, RandomSampler
 
 from gramtorch.job import api
-from gramtorch.job.options import JobSettings
 from gramtorch.models import structure
+from gramtorch.options import JobSettings
 from gramtorch.passes.options import Progress
 from gramtorch.preconditioners import PrecondSource
 

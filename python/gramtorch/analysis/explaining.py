@@ -7,18 +7,19 @@ from typing import Any, NamedTuple, Unpack
 import torch
 from torch import Tensor, nn
 
-from gramtorch.analysis import reports, tracing
+from gramtorch.analysis import reports, tokens, tracing
 from gramtorch.analysis.reports import Entry, Query, Report, Section
 from gramtorch.analysis.turns import Splitter, Turn, words_of
 from gramtorch.data import documents
 from gramtorch.data.documents import Docs
 from gramtorch.data.fields import IGNORED, Fields, pieces_of
-from gramtorch.job import results, sinks, tokens
-from gramtorch.job.index import Index
-from gramtorch.job.options import JobOptions, JobSettings
+from gramtorch.job import results, sinks
 from gramtorch.job.run import Job
 from gramtorch.models import structure
+from gramtorch.options import JobOptions, JobSettings
+from gramtorch.passes.calling import Caller
 from gramtorch.passes.losses import Loss
+from gramtorch.preparation.model import prepared
 
 _MAPPED = 64  # documents in a report's heat map
 
@@ -48,8 +49,9 @@ def explain(
     """
     settings = JobSettings.of("explain", JobOptions, tracing.tracing_by_default(docs, options))
     items, columns = results.reusable(docs, settings), documents.listed("queries", queries)
-    found = find(model, items, columns, k, pooled, settings)
-    return report_of(model, items, columns, tokenizer, found)
+    with prepared(model):
+        found = find(model, items, columns, k, pooled, settings)
+        return report_of(model, items, columns, tokenizer, found)
 
 
 class Findings(NamedTuple):
@@ -73,13 +75,13 @@ def find(
         rows = zip(end.indices.tolist(), end.values.tolist(), strict=True)
         return [[own for own in zip(*row, strict=True) if sign * own[1] > 0] for row in rows]
 
-    if settings.traces or (isinstance(docs, Index) and docs.options["score"] == "trace"):
+    if (settings.score or docs.score) == "trace":
         found, settings = tracing.traced(model, docs, queries, k, pooled, settings)
         return Findings(groups, lists(1, found), [[] for _ in groups], found, settings)
     results.check_count(k, len(docs))
     with results.open_result(model, docs, queries, settings, True) as job:
         ends = sinks.top(k, [1, -1], *results.contenders(job, k, [1, -1], pooled))
-        settings = job.fixed() if isinstance(job, Job) else settings
+        settings = job.source.fixed() if isinstance(job, Job) else settings
     return Findings(groups, lists(1, ends[0]), lists(-1, ends[1]), None, settings)
 
 
@@ -95,14 +97,14 @@ def report_of(model: nn.Module, docs: Any, queries: Any, tokenizer: Any, found: 
 
     def compute(part: Any, own: JobSettings) -> list[Tensor]:
         mapped = range(min(len(rows), _MAPPED))
-        some = part.exactly(mapped) if isinstance(part, Index) else part[: len(mapped)]
+
         return [
-            results.square(model, some, own),
+            results.square(model, part.part(mapped), own),
             *tokens.scores_for(model, part, queries, wanted, own),
         ]
 
     gram, *by_token = results.on_part(model, docs, rows, settings, compute)
-    loss = Loss(structure.unwrap(model), replace(settings, truncate=True))
+    loss = Loss(Caller(structure.unwrap(model)), replace(settings, truncate=True))
     reader, parts, sections = _Reader(loss, tokenizer, Splitter(tokenizer)), iter(by_token), []
     summaries = dict[int, str]()
     for number, (group, own, helping, hurting) in enumerate(

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib
+import numpy as np
 import torch
 from matplotlib.image import imsave
-from scipy.cluster import hierarchy
 from torch import Tensor
 
 from gramkernels.checks import check_finite, check_float, require_tensors
@@ -160,7 +160,23 @@ def _with_lines(text: str) -> str:
 
 
 def _order(cosines: Tensor) -> list[int]:
-    if len(cosines) < 3:
-        return list(range(len(cosines)))
-    distances = (1 - cosines[torch.ones_like(cosines, dtype=torch.bool).triu(1)]).clamp(min=0)
-    return hierarchy.leaves_list(hierarchy.linkage(distances.numpy(), "average")).tolist()
+    """Return the leaves of the average-linkage tree, which a chain of nearest neighbours builds."""
+    distances = (1 - cosines).numpy()
+    distances = np.maximum(distances, distances.T)
+    np.fill_diagonal(distances, np.inf)
+    leaves, chain = {i: [i] for i in range(len(distances))}, list[int]()
+    while len(leaves) > 1:
+        chain = chain or [next(iter(leaves))]
+        row = distances[last := chain[-1]]
+        if len(chain) == 1 or row[other := chain[-2]] > row.min():
+            chain.append(int(row.argmin()))
+            continue
+        del chain[-2:]
+        (last, other), both = sorted((last, other)), len(leaves[last]) + len(leaves[other])
+        merged = (
+            len(leaves[last]) * distances[last] + len(leaves[other]) * distances[other]
+        ) / both
+        distances[last] = distances[:, last] = merged
+        distances[:, other] = np.inf
+        leaves[last] += leaves.pop(other)
+    return next(iter(leaves.values()))

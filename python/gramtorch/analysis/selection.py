@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from gramtorch.analysis.tracing import tracing_by_default
 from gramtorch.data.documents import Docs
 from gramtorch.job import results
-from gramtorch.job.options import JobOptions, JobSettings
 from gramtorch.models import structure
+from gramtorch.options import JobOptions, JobSettings
 from gramtorch.passes import available
 
 _CANDIDATES = 8  # for each document that is wanted

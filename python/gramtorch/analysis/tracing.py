@@ -6,12 +6,12 @@ from typing import NamedTuple, Unpack
 
 from torch import Tensor, nn
 
+from gramtorch.analysis.probabilities import probabilities
 from gramtorch.data.documents import Docs, listed
 from gramtorch.job import results, sinks
-from gramtorch.job.index import Index
-from gramtorch.job.options import JobOptions, JobSettings
 from gramtorch.job.run import open_job
-from gramtorch.passes.probabilities import probabilities
+from gramtorch.options import JobOptions, JobSettings
+from gramtorch.sources.corpus import Corpus
 
 # Outputs that the tuning tasks' models gave had 0.48 or more a token, and most others under 0.05.
 _LEARNED = 0.1
@@ -84,7 +84,8 @@ def trace(
 
 def tracing_by_default(docs: Docs, options: JobOptions) -> JobOptions:
     """Return the options with the score "trace", unless they or an index call for another."""
-    if isinstance(docs, Index) or "precond" in options or options.get("checkpoints"):
+    stored = isinstance(docs, Corpus) and docs.score
+    if stored or options.get("precond") is not None or options.get("checkpoints"):
         return options
     return {"score": "trace", **options}
 
@@ -94,7 +95,7 @@ def traced(
 ) -> tuple[Trace, JobSettings]:
     """Return the result of `trace`, and settings under which other jobs give the same scores."""
     results.check_count(k, len(items := listed("docs", docs)))
-    with open_job(model, items, listed("queries", queries), settings, shortlisting=True) as job:
+    with open_job(model, items, listed("queries", queries), settings, estimates=True) as job:
         count = job.shape.rows
         size = min(count, _ORDINARY_IN_SKETCHES if job.sketched else _ORDINARY)
         # A sample by hashes does not follow any pattern in the corpus's order.
@@ -103,7 +104,7 @@ def traced(
         ordinary = shape.like.new_empty(size, shape.cols)
         (best,) = sinks.top(k, [1], shape, sinks.copying(rows, ordinary, tiles))
         whole, each, chance = probabilities(job.engine, job.engine.queries or [])
-        fixed = job.fixed()
+        fixed = job.source.fixed()
     middle = ordinary.median(0).values
     deviation = 1.4826 * (ordinary - middle).abs().median(0).values
     bar = middle + (math.sqrt(2 * math.log(count)) + _STANDS_OUT) * deviation

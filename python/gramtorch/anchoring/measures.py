@@ -13,10 +13,12 @@ from gramtorch.data.batches import Batch
 from gramtorch.data.chats import require_template
 from gramtorch.data.fields import Rules
 from gramtorch.data.tokenising import Limit, labelled
-from gramtorch.models import peft, structure
+from gramtorch.models import adapters, structure
 from gramtorch.models.patching import evaluating
+from gramtorch.passes.calling import Caller
 from gramtorch.passes.losses import Loss
 from gramtorch.passes.options import Settings
+from gramtorch.shortcuts.interface import Setup
 
 #: A prompt, the right answer, and one or more wrong ones.
 Question = Sequence[str]
@@ -65,7 +67,7 @@ class RetentionCallback(TrainerCallback):  # type: ignore[misc]
         self, model: nn.Module, tokenizer: Any, questions: Sequence[Question], pairs: Pairs = PAIRS
     ) -> None:
         self._tokenizer, self._questions, self._pairs = tokenizer, questions, pairs
-        with peft.adapters_off(structure.unwrap(model)):
+        with adapters.adapters_off(structure.unwrap(model)):
             self.base = decisiveness(model, tokenizer, pairs)
 
     def measure(self, model: nn.Module) -> dict[str, float]:
@@ -91,10 +93,12 @@ def _log_likelihoods(
         asked = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
         span = len(asked), len(asked + reply)
         examples.append(labelled(tokenizer, asked + reply, [span], Limit(), special=False))
-    loss = Loss(structure.unwrap(model), Settings(reduction="sum"))
+    loss = Loss(Caller(structure.unwrap(model)), Settings(reduction="sum"))
     docs = documents.read("questions", examples, Rules(loss.limits))
     scores = torch.empty(len(docs), device="cpu")
     with evaluating(model), torch.no_grad():
         for own in batches.group(docs, tokens=1024, most=len(docs), packed=False, regime=bool):
-            scores[[doc.index for doc in own]] = -loss(Batch(own, packed=False), {}).float().cpu()
+            scores[[doc.index for doc in own]] = (
+                -loss(Setup(Batch(own, packed=False))).float().cpu()
+            )
     return scores

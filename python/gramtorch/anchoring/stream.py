@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from gramtorch.anchoring.prompts import GENERIC
+from gramtorch.compat import extra
 from gramtorch.data import documents
 from gramtorch.data.chats import require_template
 from gramtorch.data.documents import Docs
 from gramtorch.data.fields import IGNORED, Rules
-from gramtorch.models import peft, structure
+from gramtorch.models import adapters, structure
 from gramtorch.models.patching import evaluating
 
 Example = dict[str, list[int]]
@@ -48,7 +49,7 @@ def own_answers(
         "input_ids"
     ]
     examples = []
-    with peft.adapters_off(speaker), evaluating(speaker), torch.random.fork_rng():
+    with adapters.adapters_off(speaker), evaluating(speaker), torch.random.fork_rng():
         torch.manual_seed(seed)
         for start in range(0, len(asked), batch_size):
             batch = asked[start : start + batch_size]
@@ -77,8 +78,7 @@ def mix(docs: Docs, anchors: Docs, share: float = 0.2, seed: int = 0) -> Any:
     `share` of its examples are anchors, which repeat evenly if there are too few. Trainer takes it
     with `DataCollatorForSeq2Seq`.
     """
-    from datasets import Dataset
-
+    datasets = extra("datasets", "anchoring.mix")
     if not 0 <= share < 1:
         raise ValueError(f"share: expected a number from 0 to below 1, got {share}")
     rules, generator = Rules(structure.Limits(None, None, 0, False)), random.Random(seed)
@@ -87,7 +87,7 @@ def mix(docs: Docs, anchors: Docs, share: float = 0.2, seed: int = 0) -> Any:
         pool = documents.read("anchors", anchors, rules)
         stream += itertools.islice(itertools.cycle(generator.sample(pool, len(pool))), count)
     generator.shuffle(stream)
-    return Dataset.from_list([_example(doc.fields) for doc in stream])
+    return datasets.Dataset.from_list([_example(doc.fields) for doc in stream])
 
 
 def _example(fields: Mapping[str, torch.Tensor]) -> Example:

@@ -25,8 +25,8 @@ from gramtorch.data.documents import Picked
 from gramtorch.data.encoding import Encoding
 from gramtorch.data.fields import IGNORED
 from gramtorch.job import results
-from gramtorch.job.options import JobOptions, JobSettings
 from gramtorch.models import loading
+from gramtorch.options import JobOptions, JobSettings
 
 _SHOWN, _SHOWN_DOCS = 20, 50  # lists in the terminal, and documents in each
 

@@ -18,9 +18,9 @@ from gramtorch.cli.reading import Files
 from gramtorch.cli.records import Record, fingerprint, ids_of, stored_encoding
 from gramtorch.job import api
 from gramtorch.job.diagonal import self_influence
-from gramtorch.job.index import Index
-from gramtorch.job.options import JobSettings
 from gramtorch.models import structure
+from gramtorch.options import JobSettings
+from gramtorch.sources.index import Index
 
 # The options that a result depends on, which a Gram file records.
 RECORDED = (
@@ -108,7 +108,7 @@ def save_diagonal(task: Task, out: Path, overwrite: bool) -> None:
 
 def _facts(task: Task) -> dict[str, Any]:
     model, docs, _, facts, _ = task.inputs
-    facts = {name: getattr(JobSettings(), name) for name in RECORDED} | facts
+    facts = {name: getattr(JobSettings().settled(), name) for name in RECORDED} | facts
     facts |= {name: value for name, value in task.options.items() if name in RECORDED}
     if folders := task.options.get("checkpoints"):
         facts |= {"checkpoints": list(map(str, folders)), "precond": task.options.get("precond")}

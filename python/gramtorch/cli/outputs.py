@@ -12,6 +12,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from gramtorch.compat import extra
 from gramtorch.data import values
 
 TABLES = (".json", ".csv")
@@ -90,10 +91,9 @@ def _encoded(path: Path, rows: Sequence[Any]) -> bytes:
             writer = csv.writer(text := io.StringIO(), "excel" if ending == ".csv" else "excel-tab")
             writer.writerows([keys, *([_cell(row.get(key)) for key in keys] for row in rows)])
             return text.getvalue().encode()
-        import pyarrow.parquet
-
+        pyarrow, parquet = (extra(own, "Writing Parquet") for own in ("pyarrow", "pyarrow.parquet"))
         table = pyarrow.table({key: [row.get(key) for row in rows] for key in keys})
-        pyarrow.parquet.write_table(table, file := io.BytesIO())
+        parquet.write_table(table, file := io.BytesIO())
         return file.getvalue()
     except (TypeError, ValueError, NotImplementedError) as error:
         raise ValueError(

@@ -14,9 +14,9 @@ from gramtorch.cli.reading import Files
 from gramtorch.cli.records import Record
 from gramtorch.data import rows
 from gramtorch.job import foresight
-from gramtorch.job.options import JobOptions, JobSettings
 from gramtorch.job.planner import KEEPS, Plan
 from gramtorch.models import loading, structure
+from gramtorch.options import JobOptions, JobSettings
 from gramtorch.recorded import runs
 
 # Only so many documents are tokenised. They are evenly spaced by length, and end with the longest.
@@ -31,7 +31,10 @@ def run(source: Source, files: Files, options: Any, gpus: int) -> None:
         raise ValueError("--device: expected --gpus in its place, since no model is loaded")
     if files.index:
         raise ValueError(f"{source.docs}: expected a data file, got an index")
-    count, settings = len(files.records["docs"]), JobSettings.of("plan", JobOptions, options)
+    count, settings = (
+        len(files.records["docs"]),
+        JobSettings.of("plan", JobOptions, options).settled(),
+    )
     with open_inputs(replace(source, device="meta"), _sampled(source, files), quiet=True) as inputs:
         model, docs, queries, facts, _ = inputs
         weights = _weights(model, facts.get("quantize"))

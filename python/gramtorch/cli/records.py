@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
+from gramtorch.compat import extra
 from gramtorch.data import rows as layouts
 from gramtorch.data import values
 from gramtorch.data.encoding import Encoding
@@ -68,7 +69,7 @@ def read(path: Path, encoding: Encoding | None = None) -> list[Record]:
 
 def index_in(folder: Path) -> Any:
     """Return the whole `Index` that a folder holds, or None."""
-    from gramtorch.job.index import CONTENTS, Index
+    from gramtorch.sources.index import CONTENTS, Index
 
     return Index(folder) if (folder / f"{CONTENTS}.safetensors").is_file() else None
 
@@ -88,7 +89,7 @@ def stored_encoding(doc: Mapping[str, Any]) -> Encoding | None:
 
 def _from_index(path: Path) -> Indexed:
     """An index has each document's row if the command built it, and otherwise only its fields."""
-    from gramtorch.job.index import Index
+    from gramtorch.sources.index import Index
 
     records = Indexed()
     records.source = Index(path)
@@ -266,10 +267,9 @@ def _table(path: Path, columns: Mapping[str, str] | None = None) -> Rows:
 
 
 def _parquet(path: Path) -> Rows:
-    import pyarrow.parquet
-
+    pyarrow, parquet = (extra(name, "Reading Parquet") for name in ("pyarrow", "pyarrow.parquet"))
     try:
-        rows = pyarrow.parquet.read_table(pyarrow.BufferReader(_bytes(path))).to_pylist()
+        rows = parquet.read_table(pyarrow.BufferReader(_bytes(path))).to_pylist()
     except ValueError as error:
         raise ValueError(f"{path}: expected Parquet, got an error: {error}") from None
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
@@ -277,8 +277,7 @@ def _parquet(path: Path) -> Rows:
 
 def _data_set(path: Path) -> Rows:
     """Read a folder or a hub's name, with an optional :CONFIG and @SPLIT. No code of it is run."""
-    import datasets
-
+    datasets = extra("datasets", f"{path} is no file, and reading a data set")
     datasets.disable_progress_bars()
     name, _, split = (str(path), "", "") if path.is_dir() else str(path).partition("@")
     name, _, config = (name, "", "") if Path(name).is_dir() else name.partition(":")

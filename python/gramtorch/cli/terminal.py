@@ -20,7 +20,7 @@ def plain_errors() -> Iterator[None]:
     """Report bad input in one message, with no traceback."""
     try:
         yield
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, ImportError) as error:
         message = Text.assemble(("Error: ", "bold red"), visible(str(error)))
         Console(stderr=True).print(message, soft_wrap=True)
         raise typer.Exit(1) from None

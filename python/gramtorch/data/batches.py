@@ -9,6 +9,7 @@ from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from gramtorch.data.documents import Document
@@ -50,6 +51,11 @@ class Batch:
         if "position_ids" not in self.fields[0]:
             return self.lengths
         return [length for own in self.fields for length in pieces_of(own["position_ids"])]
+
+    def next_labels(self) -> list[Tensor]:
+        """Return the label that each position of each document predicts in a causal model."""
+        shifted = (functional.pad(own["labels"][1:], (0, 1), value=IGNORED) for own in self.fields)
+        return [own[:length] for own, length in zip(shifted, self.lengths, strict=True)]
 
     def sides(self) -> list["Batch"]:
         """Return the chosen texts of a batch of pairs, and then the rejected ones, both padded."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from gramtorch.compat.transformers import marked_chat
 from gramtorch.data.rows import Row
 from gramtorch.data.turns import text_of
 
@@ -61,16 +62,9 @@ class Chat:
 
     def marked_spans(self) -> list[Span]:
         """Return the spans of `text` that the template puts in `{% generation %}` blocks."""
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         variables = {**self._tokenizer.special_tokens_map, **self._options}
-        texts, spans = render_jinja_template(
-            [self.turns],
-            chat_template=self.template,
-            return_assistant_tokens_mask=True,
-            **variables,
-        )
-        return spans[0] if texts[0] == self.text else []
+        text, spans = marked_chat(self.turns, self.template, **variables)
+        return spans if text == self.text else []
 
 
 def require_template(tokenizer: Any) -> None:

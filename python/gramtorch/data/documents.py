@@ -2,12 +2,13 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+from gramtorch.compat import loaded_class
 from gramtorch.data.fields import Example, Fields, Rules, Terms, parse
 from gramtorch.files.digests import digest
-from gramtorch.models.structure import loaded_class
 
 # Documents past this much are read again when they are needed, so a corpus is never copied whole.
 _KEPT_BYTES, _TENSOR_BYTES = 4 << 20, 500
@@ -116,6 +117,11 @@ def listed(source: str, docs: Docs) -> Any:
 class Picked(Sequence[Mapping[str, Any]]):
     """Documents that are fetched when they are read. Item i is `fetch(rows[i])`."""
 
+    #: Whether these are only some of a call's documents, on which an option may then be idle.
+    is_part = False
+    #: If it is set, it stands for their contents, so that a prepared model checks them only once.
+    key: Hashable = None
+
     def __init__(self, fetch: Callable[[int], Mapping[str, Any]], rows: Sequence[int]) -> None:
         self._fetch, self._rows = fetch, rows
 
@@ -147,3 +153,10 @@ def read(source: str, docs: Docs, rules: Rules) -> list[Document]:
     if not documents:
         raise ValueError(f"{source}: expected at least one document, got none")
     return documents
+
+
+def by_form(docs: Sequence[Document]) -> dict[str, list[Document]]:
+    forms = defaultdict(list)
+    for doc in docs:
+        forms[doc.form].append(doc)
+    return forms

@@ -22,6 +22,8 @@ from gramtorch.models.interface import Interface
 from gramtorch.models.structure import Limits
 
 IGNORED = -100
+#: The tasks whose losses are made of the cross-entropies of tokens.
+TOKEN_TASKS = "causal", "tokens", "preference"
 #: A field whose name starts with this has a first axis of its own, such as a list of images.
 #: A batch joins it along that axis, and adds none.
 JOINED = "*"

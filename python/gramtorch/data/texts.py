@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from torch import nn
 
+from gramtorch.compat import trl
 from gramtorch.data import images
 from gramtorch.data import rows as layouts
 from gramtorch.data import turns as checked
@@ -262,29 +263,21 @@ class Encoder:
             raise ValueError("expected one system prompt, got a 'system' and another as a turn")
         checked.check(turns, own, images="images" in row, keys=not self.encoding.trainer)
         if "images" in row:
-            from trl.data_utils import prepare_multimodal_messages
-
-            turns = prepare_multimodal_messages(turns, row["images"])
+            turns = trl.with_images(turns, row["images"])
         return Chat(self._tokenizer, template or own, turns, options)
 
     @cached_property
     def _marking_template(self) -> str | None:
-        from trl.chat_template_utils import get_training_chat_template
-
-        try:
-            return get_training_chat_template(self._processor, require_prefix_preservation=False)
-        except (ValueError, TypeError):  # TRL has none for this template, or there is no template.
-            return None
+        template = getattr(self._processor, "chat_template", None)
+        return trl.marking_template(self._processor) if template else None
 
     def _pair(self, row: Row) -> dict[str, Any]:
         """Tokenise as DPOTrainer does. The completions start where either leaves the prompt."""
-        from trl.data_utils import extract_prompt
-
         if "images" in row:
             raise ValueError("expected a pair of texts or chats, got images too. Use loss_fn.")
         if not (row["chosen"] and row["rejected"]) and "prompt" not in row:
             raise ValueError("expected a chosen and a rejected text, got an empty one")
-        row = row if "prompt" in row else row | extract_prompt(row)
+        row = row if "prompt" in row else trl.with_prompt(row)
         prompt, sides = row["prompt"], (row["chosen"], row["rejected"])
         if isinstance(prompt, list):
             chats = [self._rendered(row, prompt + side) for side in sides]

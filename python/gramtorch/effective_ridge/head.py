@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gramtorch.compat import peft
 from gramtorch.data.fields import IGNORED
-from gramtorch.models import peft
 
 
 class Head:

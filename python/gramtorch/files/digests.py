@@ -1,12 +1,16 @@
 """Fast hashes of tensors and plain data."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def digest(tensors: Mapping[str, Tensor], facts: Any = None) -> str:
@@ -21,3 +25,26 @@ def digest(tensors: Mapping[str, Tensor], facts: Any = None) -> str:
             flat = tensor.detach().cpu().contiguous().view(-1)
             state.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
     return state.hexdigest()
+
+
+def checksum(tensors: Sequence[Tensor]) -> str:
+    """Return a hash that changes with these tensors. It is no part of any stored format.
+
+    Each tensor is first added up in runs of up to 8 KiB, on its device and at the speed of a read.
+    """
+    sums, others = defaultdict(list), dict[str, Tensor]()
+    for i, tensor in enumerate(own for own in tensors if not own.is_meta):
+        if hasattr(tensor, "__tensor_flatten__") or tensor.is_sparse:
+            others[str(i)] = tensor.to_dense() if tensor.is_sparse else tensor
+            continue
+        flat = tensor.detach().contiguous().view(-1)
+        size, start = tensor.nbytes, flat.storage_offset() * flat.itemsize
+        word = math.gcd(size, start, 8)
+        words = (
+            flat.view(_WORDS[word]).view(-1, math.gcd(size // word, 1024))
+            if size
+            else flat[:, None]
+        )
+        sums[tensor.device].append(words.sum(1, dtype=torch.int64))
+    joined = {str(device): torch.cat(own) for device, own in sums.items()}
+    return digest(joined | others, [(str(t.dtype), t.shape) for t in tensors])

@@ -13,10 +13,11 @@ from gramtorch.data.documents import Docs, listed
 from gramtorch.files import gramfile
 from gramtorch.job import results, sinks
 from gramtorch.job.foresight import foresee
-from gramtorch.job.options import JobOptions, JobSettings, RankOptions
 from gramtorch.job.planner import Plan
 from gramtorch.job.run import open_job
 from gramtorch.models import structure
+from gramtorch.options import JobOptions, JobSettings, RankOptions
+from gramtorch.passes.scores import SCORES
 from gramtorch.preconditioners import PrecondSource, resolve
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.ranks import open_ranks
@@ -200,7 +201,8 @@ def fit_preconditioner(
     """
     settings = replace(JobSettings.of("fit_preconditioner", RankOptions, options), precond=kind)
     source = resolve(model, kind)
-    settings = replace(settings, score="trace") if source == "trace" else settings
+    owner = next((name for name, score in SCORES.items() if score.precond == source), None)
+    settings = replace(settings, score=owner)
     if not isinstance(source, str):
         return source
     if docs is None:

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gramtorch.job.options import Folders, JobSettings
-from gramtorch.models import folders, peft, structure, weights
+from gramtorch.models import adapters, folders, structure, weights
 from gramtorch.models.patching import reserved
+from gramtorch.options import Folders, JobSettings
 from gramtorch.preconditioners.checkpoints import read_states, state_file
 from gramtorch.preconditioners.optimizers import relative_rates
 
@@ -24,13 +24,14 @@ def summed[T](model: nn.Module, settings: JobSettings, compute: Callable[[JobSet
     """
     if settings.checkpoints is None:
         return compute(settings)
+    settings.settled()  # It refuses a score that has no sum.
     model, total = structure.unwrap(model), None
     with reserved(model):
-        rates = _rates(model, settings.checkpoints, own_state="precond" not in settings.given)
-        with weights.restoring(peft.saved_weights(model).values()):
+        rates = _rates(model, settings.checkpoints, own_state=settings.precond is None)
+        with weights.restoring(adapters.saved_weights(model).values()):
             for number, (folder, rate) in enumerate(rates.items()):
                 own = replace(settings, checkpoints=None)
-                if "precond" not in settings.given:
+                if settings.precond is None:
                     own = replace(own, precond=folder)
                 if settings.store is not None:
                     own = replace(own, store=Path(settings.store, f"{number}-{folder.name}"))

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 from gramtorch.data.documents import Docs
 from gramtorch.job import results
 from gramtorch.job.checkpoints import summed
-from gramtorch.job.index import Index
-from gramtorch.job.options import InfluenceOptions, JobSettings
-from gramtorch.job.run import open_job
+from gramtorch.job.run import Job, open_job
+from gramtorch.options import InfluenceOptions, JobSettings
 
 
 class SelfInfluence(NamedTuple):
@@ -42,15 +41,16 @@ def self_influence(
     """
     settings = JobSettings.of("self_influence", InfluenceOptions, options)
     docs, losses = results.reusable(docs, settings), list[Tensor]()
-    if isinstance(docs, Index) and docs.options["score"] == "trace":
-        docs = docs.documents  # Its features are not those of the documents' own losses.
-    elif isinstance(docs, Index):
-        docs = docs.exactly(range(len(docs)), cosine=False)
-        docs.stored &= not details
+    if docs.score not in (None, "step"):  # Its features are not those of the documents' own losses.
+        docs = docs.documents
+    elif docs.score:
+        docs = docs.part(range(len(docs)), cosine=False)
 
     def compute(own: JobSettings) -> Tensor:
         with open_job(model, docs, None, own) as job:
-            features = job.features(job.plan(0, multiplied=False)[1])
+            if details:  # Losses take a pass, also where the gradients are stored.
+                job = Job(job.source.exactly(range(job.shape.rows)))
+            features = job.source.features(job.plan(0, multiplied=False)[1])
             scores = job.shape.like.new_zeros(job.shape.rows)
             losses[:] = [scores.clone()]
             batches = (

@@ -9,14 +9,15 @@ from torch import nn
 from gramtorch.data.documents import Docs
 from gramtorch.files.folder import Folder
 from gramtorch.job import planner, tiling
-from gramtorch.job.index import Index
-from gramtorch.job.options import JobSettings
 from gramtorch.job.planner import Plan
 from gramtorch.job.run import Job
 from gramtorch.job.store import FORMAT
+from gramtorch.options import JobSettings
 from gramtorch.passes import available
-from gramtorch.passes.engine import open_engine
 from gramtorch.preconditioners import ESTIMATORS, resolve
+from gramtorch.preparation.opening import open_engine
+from gramtorch.sources.corpus import corpus_of
+from gramtorch.sources.live import Source
 
 #: With no `memory`, each GPU is taken to have so many bytes.
 GPU_BYTES = 80 * 10**9
@@ -51,8 +52,9 @@ def foresee(
     """
     if not (isinstance(gpus, int) and gpus >= 1):
         raise ValueError(f"gpus: expected a number from 1, got {gpus!r}")
-    if isinstance(docs, Index):
+    if corpus_of(docs).layout:
         raise ValueError("docs: expected documents for a model with no weights, got an index")
+    settings = settings.settled()
     weights = weights or sum(param.nbytes for param in model.parameters())
     if settings.memory is None:
         if weights >= GPU_BYTES:
@@ -63,10 +65,10 @@ def foresee(
         settings = replace(settings, memory=int(available.SHARE * (GPU_BYTES - weights)))
     # A saved preconditioner cannot be checked against no weights. It takes what Adam's does.
     named = isinstance(own := settings.precond, str) and own in ("identity", *ESTIMATORS)
-    source = resolve(model, own) if named else "trace" if settings.traces else "adam"
+    source = resolve(model, own) if named else settings.scoring.precond or "adam"
     with open_engine(model, docs, queries, settings, planning=True) as engine:
         folder = None if settings.store is None else Folder(settings.store, FORMAT)
-        load, budget = Job(engine, source, settings, folder).load(0), engine.budget
+        load, budget = Job(Source(engine, source, settings), folder).load(0), engine.budget
     count = count or load.docs.size
     side = planner.Side(*(math.ceil(size * count / load.docs.size) for size in load.docs))
     entries = count * (load.queries or side).size

@@ -12,22 +12,28 @@ import torch
 from torch import nn
 
 from gramtorch.data import archive, documents
-from gramtorch.data.documents import Docs, Picked
+from gramtorch.data.documents import Docs
 from gramtorch.files import space
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
-from gramtorch.job import identity
-from gramtorch.job.features import Features
-from gramtorch.job.index import CONTENTS, FIXED, FORMAT, PRECONDITIONER, Index, frozen_in, key_of
-from gramtorch.job.options import IndexOptions, JobSettings
-from gramtorch.job.run import Job, open_job
-from gramtorch.job.shards import Shards
-from gramtorch.job.stored import places_in
-from gramtorch.job.transfers import open_transfers
+from gramtorch.job.run import Job
+from gramtorch.options import IndexOptions, JobSettings
 from gramtorch.passes.budget import Budget
-from gramtorch.passes.engine import Layout
-
-_SKETCHED: dict[str, Any] = {"project": 115_200, "storage": "bfloat16"}
+from gramtorch.preparation import identity
+from gramtorch.sources.corpus import Corpus
+from gramtorch.sources.features import Features
+from gramtorch.sources.index import (
+    CONTENTS,
+    FIXED,
+    FORMAT,
+    PRECONDITIONER,
+    Index,
+    frozen_in,
+    key_of,
+)
+from gramtorch.sources.opening import open_source
+from gramtorch.sources.shards import Shards, places_in
+from gramtorch.sources.transfers import open_transfers
 
 
 def build_index(
@@ -44,15 +50,16 @@ def build_index(
     With `score="trace"` it does so by default, in 230 KB a document.
     """
     settings, home = JobSettings.of("build_index", IndexOptions, options), Folder(folder, FORMAT)
-    given, manifest = documents.listed("docs", docs), home.manifest()
+    given = documents.listed("docs", docs)
     old = Index(folder) if home.file(CONTENTS).exists() else None
-    if settings.traces and options.get("project", True):
-        settings = replace(settings, **{k: v for k, v in _SKETCHED.items() if k not in options})
-    inputs = Picked(given.__getitem__, range(len(given)))
+    if options.get("project", True) and old is None:
+        defaults = {k: v for k, v in settings.scoring.index_options.items() if k not in options}
+        settings = replace(settings, **defaults)
+    inputs = Corpus(given.__getitem__, range(len(given)))
     if old is not None:
-        settings, inputs = old.adopt(model, settings), _with_lost(given, old)
-    layout = Layout(manifest[1]["factored"], manifest[1]["idle"]) if manifest else None
-    with open_job(model, inputs, None, settings, layout=layout) as job, ExitStack() as stack:
+        settings, inputs = old.settle(model, settings), _with_lost(given, old)
+    with open_source(model, inputs, None, settings, home) as source, ExitStack() as stack:
+        job, settings = Job(source), source.settings
         engine, ranks = job.engine, job.ranks
         budget = job.plan(0, multiplied=False)[1]
         ranks.on_first(lambda: _claim(stack, home, job, settings, old))
@@ -76,11 +83,12 @@ def build_index(
     return Index(folder)
 
 
-def _with_lost(given: Sequence[Any], old: Index) -> Picked:
+def _with_lost(given: Sequence[Any], old: Index) -> Corpus:
     """Return the given documents, and then those of the index whose features were deleted."""
     places = places_in(old.folder)
     lost = [~row for row, key in enumerate(old.keys) if key not in places]
-    return Picked(lambda i: given[i] if i >= 0 else old[~i], [*range(len(given)), *lost])
+    both = Corpus(lambda i: given[i] if i >= 0 else old[~i], [*range(len(given)), *lost])
+    return both.part(range(len(both)))
 
 
 def _claim(
@@ -95,9 +103,11 @@ def _claim(
         old.verify(job.engine)
         return
     options = {name: getattr(settings, name) for name in (*FIXED, "truncate")}
-    if not settings.traces:  # A half-built index that records no score has this one.
+    if settings.score == "step":  # A half-built index that records no score has this one.
         del options["score"]
-    key = key_of(job.engine) | {name: job.key[name] for name in job.key if "precond" in name}
+    key = key_of(job.engine) | {
+        name: own for name, own in job.source.key.items() if "precond" in name
+    }
     identity.claim_or_verify(
         home, job.engine, key | {"options": options}, **job.engine.layout._asdict()
     )
@@ -106,8 +116,8 @@ def _claim(
 def _frozen(home: Folder, job: Job, budget: Budget) -> Features:
     """Return features under the index's preconditioner, which the first call saves."""
     if job.ranks.on_first(home.file(PRECONDITIONER).exists):
-        return job.features(budget, precond=frozen_in(home))
-    features = job.features(budget, folder=home)
+        return job.source.features(budget, precond=frozen_in(home))
+    features = job.source.features(budget, folder=home)
     found = features.precond
     job.ranks.on_first(lambda: home.put(PRECONDITIONER, found.tensors(), found.facts()))
     for part in () if job.ranks.rank else ("preconditioner", "eigenvectors"):

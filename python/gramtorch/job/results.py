@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from gramtorch.data.documents import Docs, DocumentError, Picked, listed
+from gramtorch.data.documents import Docs, DocumentError, listed
 from gramtorch.job import shortlist, sinks
 from gramtorch.job.checkpoints import summed
-from gramtorch.job.features import Tile
-from gramtorch.job.index import Index
-from gramtorch.job.options import JobSettings
 from gramtorch.job.run import Job, open_job
+from gramtorch.job.sinks import Tile
 from gramtorch.models import structure
+from gramtorch.options import JobSettings
 from gramtorch.preconditioners import ESTIMATORS, fit, needs_of
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.ranks import Ranks, open_ranks
+from gramtorch.sources.corpus import Corpus, corpus_of
 
 
 class Sum(NamedTuple):
@@ -34,11 +34,9 @@ class Sum(NamedTuple):
         yield Tile(list(range(self.shape.rows)), list(range(self.shape.cols)), self.parts)
 
 
-def reusable(docs: Docs, settings: JobSettings) -> Any:
-    """Return documents that several jobs can read. An index has no gradients for checkpoints."""
-    if isinstance(docs, Index) and settings.checkpoints is not None:
-        return docs.documents
-    return listed("docs", docs)
+def reusable(docs: Docs, settings: JobSettings) -> Corpus:
+    """Return documents that several jobs can read. No stored gradients are those of checkpoints."""
+    return corpus_of(docs) if settings.checkpoints is None else corpus_of(docs).documents
 
 
 def table(
@@ -59,11 +57,11 @@ def open_result(
     docs: Docs,
     queries: Docs | None,
     settings: JobSettings,
-    shortlisting: bool = False,
+    estimates: bool = False,
 ) -> Iterator[Job | Sum]:
     """Yield something whose `run` gives the result's tiles."""
     if settings.checkpoints is None:
-        with open_job(model, docs, queries, settings, shortlisting=shortlisting) as job:
+        with open_job(model, docs, queries, settings, estimates=estimates) as job:
             yield job
         return
     (whole,) = (parts := table(model, docs, queries, settings)).values()
@@ -113,18 +111,20 @@ def contenders(
 
 def estimate(model: nn.Module, docs: Docs, settings: JobSettings) -> Preconditioner:
     """Return the preconditioner that `settings` names, estimated from the documents."""
-    plain = docs.documents if isinstance(docs, Index) else docs
+    plain = corpus_of(docs).documents
     with open_job(model, plain, None, replace(settings, store=None, query_loss_fn=None)) as job:
-        budget = job.engine.budget.providing(needs_of(job.engine, job.source))
-        return fit(job.engine.within(budget), job.source)
+        budget = job.engine.budget.providing(needs_of(job.engine, job.source.precond))
+        return fit(job.engine.within(budget), job.source.precond)
 
 
-def with_fixed_precond(model: nn.Module, docs: Docs, settings: JobSettings) -> JobSettings:
+def with_fixed_precond(model: nn.Module, docs: Corpus, settings: JobSettings) -> JobSettings:
     """Estimate the preconditioner now if it takes an estimate, so that several jobs share it."""
-    named = isinstance(settings.precond, str) and settings.precond in ESTIMATORS
-    if not named or settings.checkpoints is not None or isinstance(docs, Index):
+    if settings.checkpoints is not None:
         return settings
-    return replace(settings, precond=estimate(model, docs, settings.for_part()))
+    kind = docs.settle(model, settings).precond
+    if not (isinstance(kind, str) and kind in ESTIMATORS):
+        return settings
+    return replace(settings, precond=estimate(model, docs.part(range(len(docs))), settings))
 
 
 def on_part[T](
@@ -132,20 +132,15 @@ def on_part[T](
     docs: Docs,
     rows: Sequence[int],
     settings: JobSettings,
-    compute: Callable[[Docs, JobSettings], T],
+    compute: Callable[[Corpus, JobSettings], T],
 ) -> T:
     """Return `compute` for some of the documents, under the preconditioner of them all."""
     items = reusable(docs, settings)
 
     def one(own: JobSettings) -> T:
-        own = replace(with_fixed_precond(model, items, own).for_part(), store=None)
-        if isinstance(items, Index):
-            part: Docs = items.exactly(rows)
-            own = replace(own, given=own.given - {"project", "storage"})
-        else:
-            part = Picked(items.__getitem__, rows)
+        own = replace(with_fixed_precond(model, items, own), store=None)
         try:
-            return compute(part, own)
+            return compute(items.part(rows), own)
         except DocumentError as error:
             index = rows[error.index] if error.source == "docs" else error.index
             raise DocumentError(error.source, index, error.problem) from None

@@ -1,164 +1,74 @@
-"""Puts a job together: its ranks, engine, plan, store and preconditioner."""
+"""Puts a job together from its source, its plan and its store."""
 
 import logging
 import tempfile
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from gramtorch.data.documents import Docs, Document
 from gramtorch.files import drafts, space
-from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
-from gramtorch.job import identity, planner, streaming, tiling
-from gramtorch.job.features import Features, Tile, projected_schema
-from gramtorch.job.index import Index
-from gramtorch.job.options import JobSettings
+from gramtorch.job import planner, streaming, tiling
 from gramtorch.job.planner import KEEPS
-from gramtorch.job.shards import Shards
-from gramtorch.job.sinks import Shape
+from gramtorch.job.sinks import Shape, Tile
 from gramtorch.job.store import FORMAT, Store
-from gramtorch.job.stored import StoredFeatures
-from gramtorch.job.transfers import open_transfers
-from gramtorch.models import structure
+from gramtorch.options import JobSettings
 from gramtorch.passes import available
 from gramtorch.passes.budget import Budget
-from gramtorch.passes.engine import Engine, Layout, open_engine
 from gramtorch.passes.gradients import Gradients, Schema
-from gramtorch.preconditioners import fit, needs_of, resolve, sample_of
-from gramtorch.preconditioners.frozen import Preconditioner
-from gramtorch.ranks import open_ranks
+from gramtorch.preconditioners import needs_of, sample_of
+from gramtorch.preparation import identity
+from gramtorch.sources.features import Features, projected_schema
+from gramtorch.sources.live import Source
+from gramtorch.sources.opening import open_source
+from gramtorch.sources.shards import Shards
+from gramtorch.sources.transfers import open_transfers
 
 _LONG_SECONDS = 60
 
 
 @contextmanager
 def open_job(
-    model: nn.Module,
-    docs: Docs,
-    queries: Docs | None,
-    settings: JobSettings,
-    *,
-    whole: bool = False,
-    shortlisting: bool = False,
-    layout: Layout | None = None,
+    model: nn.Module, docs: Docs, queries: Docs | None, settings: JobSettings, **options: bool
 ) -> Iterator["Job"]:
-    """Join the other ranks and prepare the model.
-
-    If the `whole` result is to be held and memory cannot hold it, no document is read. A tracing
-    index has sketches unasked, so they serve only a job that is `shortlisting`.
-    """
-    index = docs if isinstance(docs, Index) else None
-    if index is not None:
-        settings, layout = index.adopt(model, settings), index.layout
-        if settings.traces and settings.project and not shortlisting:
-            index = index.exactly(range(len(index)))
-            settings = replace(settings, project=None, storage=None)
-    device = structure.device_of(model)
-    source = resolve(model, settings.precond) if index is None else index.precond
-    if ((kind := source if isinstance(source, str) else source.kind) == "trace") != settings.traces:
-        raise ValueError(
-            f"precond: expected one that suits the score {settings.score!r}, got {kind!r}. The "
-            "score 'trace' takes the preconditioner 'trace', and the score 'step' any other."
-        )
-    if settings.traces and not isinstance(source, str):
-        layout = Layout(list(source.roots), [])
-    if whole and isinstance(docs, Sized) and isinstance(cols := queries or docs, Sized):
-        total = available.total_bytes(settings.memory, device, 1)
-        if (result := 4 * len(docs) * len(cols)) > total:
-            raise MemoryError(
-                f"memory: expected over {result:,} bytes for the result alone, got {total:,}. "
-                "write_gram, top_k and ridge_scores do not hold it."
-            )
+    """The `options` are those of `open_source`."""
     folder = None if settings.store is None else Folder(settings.store, FORMAT)
-    with open_ranks(settings.distributed, device, settings.timeout) as ranks, ExitStack() as stack:
-        stored = manifest[1] if folder and (manifest := ranks.on_first(folder.manifest)) else {}
-        layout = Layout(stored["factored"], stored.get("idle", [])) if stored else layout
-        opening = open_engine(model, docs, queries, settings, ranks, layout)
-        engine = stack.enter_context(opening)
-        job = Job(engine, source, settings, folder, stored.get("keep"), index)
-        ranks.check_same(lambda: job.key | {"documents": identity.of_documents(engine.docs)})
-        if index is not None:
-            ranks.on_first(partial(index.verify, engine))
-        if folder and stored:
-            folder.compare(stored, job.key)
+    with open_source(model, docs, queries, settings, folder, **options) as source:
+        job = Job(source, folder)
+        if folder and job.manifest:
+            folder.compare(job.manifest, source.key)
         with job.resources:
             yield job
 
 
 class Job:
-    """A job's inputs, checked. `tiles` runs it by the result of `plan`."""
+    """A job's inputs, checked. `tiles` runs it by the result of `plan`. `folder` is its store."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        source: Preconditioner | str,
-        settings: JobSettings,
-        folder: Folder | None = None,
-        kept: str | None = None,
-        index: Index | None = None,
-    ) -> None:
-        """`folder` is the store, and `kept` is the way in which it has been keeping gradients."""
-        self.engine, self.source, self.settings = engine, source, settings
-        self._folder, self._kept, self.resources = folder, kept, ExitStack()
-        self._fitted: Preconditioner | None = None
-        self.ranks, self._index = (
-            engine.ranks,
-            index if index is not None and index.stored else None,
-        )
-        #: Whether the features are an index's sketches, whose products are only estimates.
-        self.sketched = self._index is not None and bool(settings.project)
-        keys = list(dict.fromkeys(map(settings.part_of, engine.schema)))
-        like = engine.schema.like.new_empty(0, dtype=engine.schema.dtype)
-        self.shape = Shape(len(engine.docs), len(engine.queries or engine.docs), keys, like)
+    def __init__(self, source: Source, folder: Folder | None = None) -> None:
+        self.source, self.engine, self.settings = source, source.engine, source.settings
+        self._folder, self.resources, self.ranks = folder, ExitStack(), source.engine.ranks
+        found = folder and self.ranks.on_first(folder.manifest)
+        self.manifest = found[1] if found else {}
+        #: Whether the features are stored sketches, whose products are only estimates.
+        self.sketched = source.stored and bool(self.settings.project)
+        schema, docs = self.engine.schema, self.engine.docs
+        keys = list(dict.fromkeys(map(self.settings.part_of, schema)))
+        like = schema.like.new_empty(0, dtype=schema.dtype)
+        self.shape = Shape(len(docs), len(self.engine.queries or docs), keys, like)
 
     def run(
         self, result: int, file: Path | None = None, first: Sequence[int] = ()
     ) -> Iterator[Tile]:
         """Return the `tiles` of the `plan` for these arguments."""
-        return self.tiles(*self.plan(result, file), first)
-
-    def exact_tiles(self, rows: Sequence[int], result: int) -> Iterator[Tile]:
-        """Yield the tiles of some documents of a sketched index, by a pass through the model."""
-        engine = self.engine.limited_to([self.engine.docs[row] for row in rows])
-        job = Job(engine, self.source, replace(self.settings, project=None, storage=None))
-        with job.resources:
-            yield from job.run(result)
-
-    def features(
-        self,
-        budget: Budget,
-        held: list[Gradients] | None = None,
-        precond: Preconditioner | None = None,
-        folder: Folder | None = None,
-    ) -> Features:
-        """Return the source of the features, under the job's preconditioner unless given one.
-
-        An estimate keeps its unfinished sums in the job's store, or else in `folder`.
-        """
-        engine = self.engine.within(budget)
-        if self._index is not None:
-            return StoredFeatures(engine, self._index, self.settings)
-        ready = list[Gradients]()
-
-        def keep(batch: Gradients) -> None:
-            if sum(own.nbytes for own in (*ready, batch)) <= budget.kept:
-                ready.append(batch)
-
-        self._fitted = (
-            self._fitted or precond or fit(engine, self.source, held, self._folder or folder, keep)
-        )
-        return Features(engine, self._fitted, self.settings, ready)
-
-    def fixed(self) -> JobSettings:
-        """Return the settings with the preconditioner that has been estimated, for other jobs."""
-        return replace(self.settings, precond=self._fitted or self.source)
+        plan, budget = self.plan(result, file)
+        if self.ranks.rank == 0:
+            level = logging.WARNING if plan.seconds > _LONG_SECONDS else logging.INFO
+            logging.getLogger("gramtorch").log(level, "%s", plan)
+        return self.tiles(plan, budget, first)
 
     def plan(
         self, result: int, file: Path | None = None, *, multiplied: bool = True
@@ -175,7 +85,7 @@ class Job:
             self.engine.budget,
             host,
             disk,
-            self._kept,
+            self.manifest.get("keep"),
         )
         ranks.on_first(lambda: self._check_disk(plan.disk * ranks.size, file))
         return plan, budget
@@ -185,16 +95,13 @@ class Job:
     ) -> Iterator[Tile]:
         """Yield every tile of the result once, on every rank, with the rows in `first` early."""
         engine, settings, keep = self.engine.within(budget), self.settings, KEEPS[plan.keep]
-        if engine.ranks.rank == 0:
-            level = logging.WARNING if plan.seconds > _LONG_SECONDS else logging.INFO
-            logging.getLogger("gramtorch").log(level, "%s", plan)
         store, held = self._open_store(plan), None
         if keep.resident and not settings.project:
             if not keep.shards:
                 held = [engine.gather(engine.docs)]
             elif not settings.storage:
                 held = engine.hold_share()
-        features = self.features(budget, held)
+        features = self.source.features(budget, held, folder=self._folder)
         if keep.shards:
             shards = self._shards(keep.shards, features, store, held or [])
             yield from tiling.tiled(features, shards, store)
@@ -249,7 +156,7 @@ class Job:
             identity.claim_or_verify(
                 folder,
                 engine,
-                self.key | identity.of_code(engine),
+                self.source.key | identity.of_code(engine),
                 **engine.layout._asdict(),
                 keep=plan.keep,
             )
@@ -259,24 +166,9 @@ class Job:
             raise ValueError(f"store: expected a folder that all ranks share, got {folder.path}")
         return Store(folder, engine)
 
-    @cached_property
-    def key(self) -> dict[str, Any]:
-        """All that the results depend on, except the list of documents, which may grow."""
-        engine, source, settings = self.engine, self.source, self.settings
-        key = identity.settings(engine) | {"queries": identity.of_documents(engine.queries or [])}
-        if isinstance(source, str):
-            key["precond"] = source
-            key["the preconditioner's documents"] = identity.of_documents(engine.docs)
-        else:
-            key["precond"] = digest(source.tensors()) if source.roots else "identity"
-        key |= {name: getattr(settings, name) for name in ("by", "cosine", "storage", "project")}
-        key["the queries' own loss"] = True if settings.query_loss_fn else None
-        key["score"] = settings.score if settings.traces else None
-        return key | {"seed": settings.seed if settings.project else 0}
-
     def load(self, result: int) -> planner.Load:
         """Return the job's sizes, with `result` bytes in memory."""
-        engine, source, settings = self.engine, self.source, self.settings
+        engine, source, settings = self.engine, self.source.precond, self.settings
         schema = projected_schema(engine.schema, settings)
 
         def side(docs: Sequence[Document], schema: Schema = schema) -> planner.Side:
@@ -284,11 +176,11 @@ class Job:
             return planner.Side(len(docs), tokens, sum(map(schema.nbytes, docs)))
 
         vectors = 2 * (isinstance(source, str) or bool(source.roots)) + 3 * bool(settings.project)
-        sample = sample_of(engine, source) if settings.traces else []
+        sample = sample_of(engine, source) if engine.loss.whole else []
         return planner.Load(
             side(engine.docs),
             side(engine.queries) if engine.queries else None,
-            weights=sum(param.numel() for param in engine.model.parameters()),
+            weights=engine.loss.caller.weights,
             estimates=0 if sample else isinstance(source, str) + (source == "ekfac"),
             sample=side(sample, engine.schema) if sample else None,
             ranks=engine.ranks.size,
@@ -298,10 +190,10 @@ class Job:
             result=result,
             tile=min(self.shape.nbytes, tiling.BAND_DOCS**2 * len(self.shape.keys) * 4),
             vectors=0
-            if settings.traces
+            if engine.loss.whole
             else vectors * 4 * sum(b.param.numel() for b in engine.schema),
             needs=needs_of(engine, source),
-            indexed=self._index is not None,
+            indexed=self.source.stored,
             narrow=engine.loss.rounding > 1e-5,
             token_flops=2.0 * sum(sum(b.shape) ** 2 for b in engine.schema.factored),
         )

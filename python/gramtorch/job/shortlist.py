@@ -3,14 +3,15 @@
 A sketch of width w estimates ⟨g, q⟩ with a standard error of about ‖g‖ ‖q‖ / √w.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from gramkernels import gram
-from gramtorch.job.features import Tile
 from gramtorch.job.run import Job
+from gramtorch.job.sinks import Tile
 
 # A document is rescored if it is within so many standard errors of the k-th best exact score. One
 # that belongs among the best is then missed less than once in 160 times.
@@ -33,10 +34,18 @@ def rescored(
     bounds = estimates + _ERRORS * errors.repeat(1, len(signs))
     exact = torch.zeros(job.shape[:2], dtype=estimates.dtype, device="cpu")
 
+    def noted(tile: Tile) -> Tile:
+        exact[torch.tensor(tile.rows, device="cpu")[:, None], tile.cols] = tile.parts[""].cpu()
+        return tile
+
     def tiles(rows: Tensor) -> Iterator[Tile]:
-        for tile in job.exact_tiles(rows.tolist(), nbytes) if len(rows) else ():
-            exact[torch.tensor(tile.rows, device="cpu")[:, None], tile.cols] = tile.parts[""].cpu()
-            yield tile
+        if not len(rows):
+            return
+        if job.ranks.rank == 0:
+            logging.getLogger("gramtorch").info("Rescoring %d documents exactly.", len(rows))
+        part = Job(job.source.exactly(rows.tolist()))
+        with part.resources:
+            yield from map(noted, part.tiles(*part.plan(nbytes)))
 
     # The first round finds a k-th score to beat, and the second takes all that might beat it.
     first = estimates.topk(min(2 * k, len(exact)), 0).indices.flatten()
@@ -49,7 +58,7 @@ def rescored(
 
 def _estimate(job: Job, nbytes: int, pooled: bool) -> tuple[Tensor, Tensor]:
     """Return the sketches' estimates and their standard errors, on the CPU and on every rank."""
-    features, queries = job.features(job.plan(nbytes)[1]), job.engine.queries or []
+    features, queries = job.source.features(job.plan(nbytes)[1]), job.engine.queries or []
     assert features.sketch
     held, dtype = features.gather(queries), features.schema.dtype
     order = torch.tensor([doc.index for doc in held.docs], device="cpu").argsort()

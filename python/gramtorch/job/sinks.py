@@ -11,11 +11,36 @@ from torch import Tensor
 
 import gramkernels
 from gramkernels.memory import float64_device, to_device
+from gramtorch.data.documents import Document
 from gramtorch.files import gramfile
 from gramtorch.files.drafts import drafted
-from gramtorch.job.features import Tile
+from gramtorch.sources.features import check_range
 
 _CPU = torch.device("cpu")
+
+
+class Tile(NamedTuple):
+    """A block of the result for each key of `by`. A `mirrored` one stands for its transpose too."""
+
+    rows: list[int]
+    cols: list[int]
+    parts: dict[str, Tensor]
+    mirrored: bool = False
+
+    @classmethod
+    def checked(
+        cls,
+        rows: Sequence[Document],
+        cols: Sequence[Document],
+        parts: dict[str, Tensor],
+        mirrored: bool,
+    ) -> "Tile":
+        for part in parts.values():
+            check_range(part, rows)
+        return cls([doc.index for doc in rows], [doc.index for doc in cols], parts, mirrored)
+
+    def on_cpu(self) -> "Tile":
+        return self._replace(parts={name: part.cpu() for name, part in self.parts.items()})
 
 
 class Shape(NamedTuple):

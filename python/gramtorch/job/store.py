@@ -11,9 +11,9 @@ from gramtorch.data.documents import Document
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
 from gramtorch.files.tensorfile import Format
-from gramtorch.job import shards
-from gramtorch.job.features import Tile
-from gramtorch.passes.engine import Engine
+from gramtorch.job.sinks import Tile
+from gramtorch.preparation.engine import Engine
+from gramtorch.sources import shards
 
 FORMAT = Format("gramkernels.store", 1)
 _TILE = "tile-"
@@ -40,7 +40,7 @@ class Store:
         names = ranks.on_first(lambda: self.folder.names(shards.PREFIX))
 
         def read(name: str) -> None:
-            found[name] = self.documents(self.folder.get(name)[1]["documents"])
+            found[name] = self.documents(shards.listed_in(self.folder, name, check=True))
 
         ranks.for_each(names[ranks.rank :: ranks.size], read)
         return found

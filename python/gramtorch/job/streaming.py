@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from gramkernels.memory import release
 from gramtorch.data.documents import Document
 from gramtorch.job import tiling
-from gramtorch.job.features import Features, Tile
+from gramtorch.job.sinks import Tile
 from gramtorch.passes.budget import runs_within
 from gramtorch.passes.gradients import Gradients
+from gramtorch.sources.features import Features
 
 
 def in_memory(

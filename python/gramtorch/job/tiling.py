@@ -14,11 +14,12 @@ from torch import Tensor
 
 from gramkernels.memory import float64_device, release, to_float64
 from gramtorch.data.documents import Document
-from gramtorch.job.features import Features, Tile
-from gramtorch.job.shards import Shards
+from gramtorch.job.sinks import Tile
 from gramtorch.job.store import Store
 from gramtorch.passes.budget import runs_within
 from gramtorch.passes.gradients import Factors, Part
+from gramtorch.sources.features import Features
+from gramtorch.sources.shards import Shards
 
 Band = Sequence[Document]
 

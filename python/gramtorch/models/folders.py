@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gramtorch.models.peft import CONFIG_FILE
+from gramtorch.models.adapters import CONFIG_FILE
 
 
 def checkpoints_in(folder: Path) -> list[Path]:

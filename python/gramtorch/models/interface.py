@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from gramtorch.models import peft, structure
+from gramtorch.compat import peft
+from gramtorch.compat.transformers import has_users_loss
+from gramtorch.models import structure
 
 _HEADS = {
     "ForMaskedLM": "tokens",
@@ -71,7 +73,7 @@ def interface_of(model: nn.Module) -> Interface:
     offset = any(getattr(table, "padding_idx", None) is not None for table in tables)
     return found._replace(
         head=head,
-        stock=home.startswith("transformers.") and "_loss_function" not in vars(transformer),
+        stock=home.startswith("transformers.") and not has_users_loss(transformer),
         classes=transformer.config.num_labels if classifies else None,
         counts_from_zero=head == "causal" and not offset,
     )

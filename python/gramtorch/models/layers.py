@@ -1,16 +1,20 @@
-"""Finds the linear layers that the tracing score reads, from a model's structure."""
+"""Recognises linear layers, and finds those that the tracing score reads."""
 
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from gramtorch.models import peft, structure
+from gramkernels.layers import Weight
+from gramtorch.compat import peft
+from gramtorch.models import structure
 from gramtorch.models.interface import interface_of
+from gramtorch.models.patching import has_hooks, hooks, is_patched
+from gramtorch.models.precision import Upcast, stored
 
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
 
@@ -21,6 +25,31 @@ def shape_of(layer: Any) -> tuple[int, int] | None:
         return layer.nf, layer.nx
     shape: Any = getattr(layer, "out_features", None), getattr(layer, "in_features", None)
     return shape if all(isinstance(size, int) and size > 0 for size in shape) else None
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Return whether the module computes x @ W.T + bias from its own ordinary parameters."""
+    if not structure.is_stock_linear(module.__class__) or is_patched(module) or module._modules:
+        return False
+    params = {name: param for name, param in module._parameters.items() if param is not None}
+    return params.keys() == ({"weight"} if module.bias is None else {"weight", "bias"}) and all(
+        type(p) in (nn.Parameter, Upcast) and p.is_floating_point() for p in params.values()
+    )
+
+
+def frozen_head(model: nn.Module) -> Any:
+    """Return the model's output layer if it is a plain, frozen linear one with no hooks."""
+    transformer = structure.transformer_of(model)
+    head = transformer and transformer.get_output_embeddings()
+    if head is None or not is_plain_linear(head) or has_hooks(head):
+        return None
+    return None if any(param.requires_grad for param in head.parameters()) else head
+
+
+def weight_of(layer: Any, dtype: torch.dtype, *, frozen: bool) -> Weight:
+    """Return a plain linear layer's (d_out, d_in) weight, prepared for inputs of `dtype`."""
+    weight = Weight.of(stored(layer.weight), dtype, frozen=frozen)
+    return weight.transposed() if structure.is_conv1d(layer) else weight
 
 
 def traced_layers(model: nn.Module, run: Callable[[], object]) -> list[str]:
@@ -38,11 +67,7 @@ def traced_layers(model: nn.Module, run: Callable[[], object]) -> list[str]:
         if rowwise and (*output.shape[-1:], *args[0].shape[-1:]) == shape_of(layer):
             called.append(name)
 
-    with ExitStack() as stack:
-        for name in owners:
-            stack.enter_context(
-                model.get_submodule(name).register_forward_hook(partial(note, name))
-            )
+    with hooks({model.get_submodule(name): partial(note, name) for name in owners}):
         if structure.device_of(model).type != "meta":
             run()
         else:  # It cannot run, so those that return to the model's width are taken to come last.

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers.utils import cached_file
 
-from gramtorch.models import peft
-from gramtorch.models.peft import SavedAdapter
+from gramtorch.compat.transformers import file_of, from_config
+from gramtorch.models import adapters
+from gramtorch.models.adapters import SavedAdapter
 
 
 class Choice(NamedTuple):
@@ -40,7 +40,7 @@ def load(choice: Choice, *, adapted: bool = True) -> tuple[Any, dict[str, Any]]:
     transformers.utils.logging.disable_progress_bar()
     name, facts = choice.name, dict[str, Any](model=choice.name, dtype=choice.dtype)
     facts |= {"quantize": choice.quantize} if choice.quantize else {}
-    if not _file(name, peft.CONFIG_FILE):
+    if not file_of(name, adapters.CONFIG_FILE):
         if choice.base or choice.fresh:
             option = "--base" if choice.base else "--fresh"
             raise ValueError(f"{option}: expected an adapter, got the whole model {name}")
@@ -51,17 +51,17 @@ def load(choice: Choice, *, adapted: bool = True) -> tuple[Any, dict[str, Any]]:
             return model, facts
         own = choice.adapter or dict.fromkeys(("r", "lora_alpha"), choice.rank or 16)
         facts["fresh_adapter"] = {"rank": own["r"], "alpha": own["lora_alpha"], "seed": choice.seed}
-        return peft.with_fresh_adapter(model, own, choice.seed), facts
+        return adapters.with_fresh_adapter(model, own, choice.seed), facts
     if choice.full:
         raise ValueError(f"--full: expected a model with no adapter, got the adapter {name}")
-    weights = _file(name, peft.WEIGHTS_FILE)
+    weights = file_of(name, adapters.WEIGHTS_FILE)
     if not (weights or choice.weightless):
         cause = (
             "Pickled weights are not read."
-            if _file(name, "adapter_model.bin")
+            if file_of(name, "adapter_model.bin")
             else "Only PEFT's adapters load."
         )
-        raise ValueError(f"{name}: expected {peft.WEIGHTS_FILE}. {cause}")
+        raise ValueError(f"{name}: expected {adapters.WEIGHTS_FILE}. {cause}")
     adapter = SavedAdapter(name, weights, choice.base)
     adapter.check(choice.adapter or {})
     facts |= {"base_model": adapter.base} | (
@@ -84,7 +84,7 @@ def has_tokenizer(facts: dict[str, Any]) -> bool:
     """Return whether a model that `load` has described, or its base, comes with a tokenizer."""
     names = {facts["model"], facts.get("base_model", facts["model"])}
     files = "tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt"
-    return any(_file(name, file) for name in names for file in files)
+    return any(file_of(name, file) for name in names for file in files)
 
 
 def load_processor(facts: dict[str, Any], *, images: bool) -> Any:
@@ -95,7 +95,7 @@ def load_processor(facts: dict[str, Any], *, images: bool) -> Any:
         else ["tokenizer_config.json"]
     )
     name, options = facts["model"], {}
-    if "base_model" in facts and not any(_file(name, file) for file in files):
+    if "base_model" in facts and not any(file_of(name, file) for file in files):
         name, options = facts["base_model"], {"revision": facts.get("revision")}
     kind = transformers.AutoProcessor if images else transformers.AutoTokenizer
     try:
@@ -112,8 +112,7 @@ def _base(choice: Choice, name: str, adapter: SavedAdapter | None) -> Any:
     kind = _class_of(config, adapter)
     if choice.weightless:
         with torch.device("meta"):
-            build = kind.from_config if hasattr(kind, "from_config") else kind._from_config
-            return build(config, dtype=getattr(torch, choice.dtype))
+            return from_config(kind, config, dtype=getattr(torch, choice.dtype))
     try:
         model, report = kind.from_pretrained(
             name,
@@ -171,11 +170,3 @@ def _placement(choice: Choice) -> Any:
         raise ValueError(
             f"--device: expected one that torch can use, got {name!r}: {error}"
         ) from None
-
-
-def _file(name: str, file: str) -> str | None:
-    quiet = {
-        "_raise_exceptions_for_missing_entries": False,
-        "_raise_exceptions_for_connection_errors": False,
-    }
-    return cached_file(name, file, **quiet)

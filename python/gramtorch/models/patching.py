@@ -1,16 +1,22 @@
 """Temporary changes to a user's model. Each is undone on the way out, also after an error."""
 
+import copy
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import cache, partial
+from threading import get_ident
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gramkernels.memory import small_caches
-from gramtorch.models import flags
+from gramtorch.compat import loaded_class
+from gramtorch.compat.accelerate import forward_name
+from gramtorch.models import flags, structure
 
 _ABSENT = object()
 _REPACKS = "support_avx512bf16_for_cpu"
@@ -61,7 +67,7 @@ def _undo(records: list[_Undo]) -> None:
 @contextmanager
 def reserved(model: nn.Module) -> Iterator[None]:
     """Wait until no other thread's job uses these modules, and remove every patch afterwards."""
-    modules, me = set(map(id, model.modules())), threading.get_ident()
+    modules, me = set(map(id, model.modules())), get_ident()
     pending: list[_Undo] = []
     taken, token = set[int](), _open.set(pending)
     try:
@@ -81,17 +87,40 @@ def reserved(model: nn.Module) -> Iterator[None]:
                 _turns.notify_all()
 
 
+def in_this_thread(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that calls `ours` in this thread, and `theirs` in any other."""
+    owner = get_ident()
+
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        return (ours if get_ident() == owner else theirs)(*args, **kwargs)
+
+    dispatch.__wrapped__ = theirs  # type: ignore[attr-defined]  # `generate` reads its signature.
+    return dispatch
+
+
 def forwards(functions: Mapping[nn.Module, Callable[..., Any]]) -> Any:
-    """Return a context in which these modules have another `forward`.
+    """Return a context in which these modules have another `forward` in this thread.
 
     Their hooks still run, and so do those of a device map.
     """
-    return replaced((vars(m), _forward_name(m), function) for m, function in functions.items())
+    return replaced(
+        (vars(m), name := forward_name(m), in_this_thread(function, getattr(m, name)))
+        for m, function in functions.items()
+    )
+
+
+@contextmanager
+def hooks(functions: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Give each module a forward hook that runs only in this thread."""
+    with ExitStack() as stack:
+        for module, hook in functions.items():
+            stack.enter_context(module.register_forward_hook(in_this_thread(hook, lambda *_: None)))
+        yield
 
 
 def own_forward(module: nn.Module) -> Callable[..., Any]:
     """Return the function that `forwards` would replace."""
-    return getattr(module, _forward_name(module))
+    return getattr(module, forward_name(module))
 
 
 def is_patched(module: nn.Module) -> bool:
@@ -99,13 +128,6 @@ def is_patched(module: nn.Module) -> bool:
     if "forward" not in vars(module):
         return False
     return getattr(own_forward(module), "__func__", None) is not type(module).forward
-
-
-def _forward_name(module: Any) -> str:
-    """Return the attribute that holds the real forward, which accelerate may have wrapped."""
-    hook: Any = vars(module).get("_hf_hook")
-    placed = type(hook).__name__ == "AlignDevicesHook" and not (hook.offload or hook.no_grad)
-    return "_old_forward" if placed and "_old_forward" in vars(module) else "forward"
 
 
 @contextmanager
@@ -143,6 +165,14 @@ def keeping_flags(model: nn.Module) -> Iterator[None]:
             param.requires_grad_(flag)
 
 
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """Let no parameter require a gradient until the context ends."""
+    with keeping_flags(model):
+        model.requires_grad_(False)
+        yield
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
@@ -152,8 +182,27 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def with_own_configurations(model: nn.Module) -> Any:
+    """Return a context in which the model has copies of its configurations, which may change.
+
+    Another model may share the originals.
+    """
+    kind, copies = loaded_class("transformers.configuration_utils", "PreTrainedConfig"), {}  # type: ignore[var-annotated]
+    holders = (own for own in map(vars, model.modules()) if isinstance(own.get("config"), kind))
+    return replaced((own, "config", copy.deepcopy(own["config"], copies)) for own in holders)
+
+
+@cache
+def _takes_use_cache(kind: Any) -> bool:
+    return "use_cache" in inspect.signature(kind.forward).parameters
+
+
+def _uncached(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs | {"use_cache": kwargs.get("use_cache") or False})
+
+
 @contextmanager
-def in_gradient_mode(model: nn.Module, params: Iterable[Tensor]) -> Iterator[None]:
+def in_gradient_mode(model: nn.Module) -> Iterator[None]:
     """Put the model in eval mode with no `.grad`, and turn autograd on, until the context ends."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -161,19 +210,15 @@ def in_gradient_mode(model: nn.Module, params: Iterable[Tensor]) -> Iterator[Non
         # Backward passes stay on this thread, where `use_backend` holds.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(evaluating(model))
-        configs: list[Any] = [m.config for m in model.modules() if "config" in vars(m)]
         # A key-value cache is state that the documents of a batch would share.
-        cached = (vars(config) for config in configs if hasattr(config, "use_cache"))
-        stack.enter_context(replaced((config, "use_cache", False) for config in cached))
-        # A classifier records the kind of its first labels in its configuration.
-        typed = (config for config in configs if hasattr(config, "problem_type"))
-        stack.enter_context(replaced((vars(c), "problem_type", c.problem_type) for c in typed))
+        caching = (m for m in structure.transformers_in(model) if _takes_use_cache(m.__class__))
+        stack.enter_context(forwards({m: partial(_uncached, own_forward(m)) for m in caching}))
         stack.enter_context(small_caches())
         stack.enter_context(flags.for_passes(model))
         # Autocast may hold copies of the weights that were made with no graph.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
-        for param in params:
+        for param in (param for param in model.parameters() if param.requires_grad):
             stack.callback(setattr, param, "grad", param.grad)
             param.grad = None
             # Such a hook may step an optimizer.

@@ -8,8 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from gramtorch.compat.accelerate import without_autocast
+from gramtorch.compat.transformers import attention_of, with_attention
 from gramtorch.models import flags, structure
-from gramtorch.models.patching import replaced
+from gramtorch.models.patching import forwards, replaced
+
+Changes = list[tuple[Any, str, Any]]
 
 _aten = torch.ops.aten
 _LOOKUPS = _aten.embedding.default, _aten.index.Tensor, _aten.index_select.default
@@ -55,18 +59,19 @@ def stored(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def at_precision(model: nn.Module, precision: str | None) -> Iterator[None]:
-    """With "float32", the model computes as `model.float()` would, with no autocast or TF32.
+def at_precision(model: nn.Module, copies: Changes | None) -> Iterator[None]:
+    """With `float32_copies`, the model computes as `model.float()` would, with no autocast or TF32.
 
-    Frozen matrices stay in 16 bits. Trainable parameters, vectors and buffers get float32 copies.
+    Either way it leaves the autocast that accelerate has left around a model that it has trained.
     """
     with ExitStack() as stack:
-        # accelerate leaves its autocast around the forward of a model that it has trained.
-        own = vars(model).get("_original_forward")
-        stack.enter_context(replaced([(vars(model), "forward", own)] if own else []))
-        if precision:
-            with torch.inference_mode(False):
-                stack.enter_context(replaced(_upcasts(model)))
+        stack.enter_context(forwards({model: own} if (own := without_autocast(model)) else {}))
+        if copies is not None:
+            stack.enter_context(replaced(copies))
+            if "flash" in attention_of(
+                config := structure.text_config(model)
+            ):  # It has no float32.
+                stack.enter_context(replaced([with_attention(config, "eager")]))
             for device in {param.device.type for param in model.parameters()} - {"meta"}:
                 stack.enter_context(torch.autocast(device, enabled=False))
             stack.enter_context(flags.without_tf32(model))
@@ -81,14 +86,16 @@ def _is_plain(param: Tensor) -> bool:
     return type(param) is nn.Parameter and param.is_floating_point() and param.itemsize >= 2
 
 
-def _upcasts(model: nn.Module) -> list[tuple[Any, str, Any]]:
+@torch.inference_mode(False)
+def float32_copies(model: nn.Module) -> Changes:
+    """Frozen matrices stay in 16 bits. Trainable parameters, vectors and buffers get copies."""
     for name, param in model.named_parameters():
         if not _is_plain(param):
             raise ValueError(
                 f"precision: expected plain 16-bit or float32 weights, got {name}, which is "
                 "quantised or sharded. Leave `precision` out for such a model."
             )
-    changes: list[tuple[Any, str, Any]] = []
+    changes: Changes = []
     copies: dict[Tensor, Tensor] = {}  # Tied weights stay tied.
     for module in model.modules():
         for slots in module._parameters, module._buffers:
@@ -97,9 +104,6 @@ def _upcasts(model: nn.Module) -> list[tuple[Any, str, Any]]:
                     if tensor not in copies:
                         copies[tensor] = _upcast(tensor)
                     changes.append((slots, name, copies[tensor]))
-    config = structure.text_config(model)
-    if config is not None and "flash" in config._attn_implementation:  # It has no float32.
-        changes.append((vars(config), "_attn_implementation_internal", "eager"))
     return changes
 
 

@@ -2,12 +2,13 @@
 
 import functools
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from gramtorch.compat import loaded_class
 
 # These pool or hash blocks of tokens, so padding changes their result at some lengths only.
 _BLOCKWISE = {"big_bird", "bigbird_pegasus", "canine", "funnel", "reformer"}
@@ -45,15 +46,6 @@ def first_parameter(model: nn.Module) -> Tensor:
 def device_of(model: nn.Module) -> torch.device:
     """Return the device on which gradients are gathered."""
     return first_parameter(model).device
-
-
-def loaded_class(module: str, name: str) -> Any:
-    """Return a library's class without importing it.
-
-    If the library is not imported, no model can hold that class. The result is then an empty tuple,
-    which `isinstance` never matches.
-    """
-    return getattr(sys.modules.get(module), name, ())
 
 
 def _conv1d() -> Any:

@@ -9,31 +9,31 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from gramtorch.models import folders, peft
+from gramtorch.models import adapters, folders
 
 
 def files_in(model: nn.Module, folder: Path) -> list[Path]:
     """Return the files with a checkpoint's weights for this model. Pickled ones do not count."""
-    named = folder / (peft.active_adapter(model) or "default") / peft.WEIGHTS_FILE
+    named = folder / (adapters.active_adapter(model) or "default") / adapters.WEIGHTS_FILE
     if named.is_file():
         return [named]
     if not folders.has_model(folder) and len(others := folders.named_adapters(folder)) == 1:
         folder = others[0]  # The adapter may have been loaded under another name.
-    return [*folder.glob(peft.WEIGHTS_FILE), *sorted(folder.glob("model*.safetensors"))]
+    return [*folder.glob(adapters.WEIGHTS_FILE), *sorted(folder.glob("model*.safetensors"))]
 
 
 def check(model: nn.Module, folder: Path) -> None:
     """Refuse a checkpoint of another model."""
     if not (files := files_in(model, folder)):
         raise ValueError(f"checkpoints: expected weights in safetensors in {folder}, got none")
-    ours, problem = peft.saved_weights(model), peft.other_adapter(model, files[0].parent)
-    frozen = {peft.saved_name(n): p for n, p in model.named_parameters() if not p.requires_grad}
+    ours, problem = adapters.saved_weights(model), adapters.other_adapter(model, files[0].parent)
+    frozen = {adapters.saved_name(n): p for n, p in model.named_parameters() if not p.requires_grad}
     for file in files:
         try:
             with safe_open(file, "pt") as saved:
                 for key in saved.keys():  # noqa: SIM118
                     shape = tuple(saved.get_slice(key).get_shape())
-                    if (name := peft.saved_name(key)) in ours:
+                    if (name := adapters.saved_name(key)) in ours:
                         fits = ours.pop(name).shape == shape
                     elif name in frozen:
                         fits = torch.equal(frozen[name], saved.get_tensor(key).to(frozen[name]))
@@ -50,7 +50,7 @@ def check(model: nn.Module, folder: Path) -> None:
 @torch.no_grad()
 def load(model: nn.Module, folder: Path) -> None:
     """Overwrite the model's weights with those of a checkpoint that `check` has passed."""
-    ours = peft.saved_weights(model)
+    ours = adapters.saved_weights(model)
     for name, tensor in saved_in(files_in(model, folder), ours):
         ours[name].copy_(tensor)
 
@@ -70,7 +70,9 @@ def saved_in(files: Iterable[Path], wanted: Container[str]) -> Iterator[tuple[st
                 raise ValueError(
                     f"{file}: expected whole weights, got {type(error).__name__}"
                 ) from None
-            yield from ((peft.saved_name(k), get(k)) for k in keys if peft.saved_name(k) in wanted)
+            yield from (
+                (adapters.saved_name(k), get(k)) for k in keys if adapters.saved_name(k) in wanted
+            )
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from gramkernels import Layer, NonFiniteError, normal_form, riemannion_step
-from gramtorch.models import peft
-from gramtorch.models.peft import LoraPair
+from gramtorch.compat import peft
+from gramtorch.compat.peft import LoraPair
 from gramtorch.optim.working import is_sharded, master_of, put_back, state_dtype, whole
 
 FORMAT_VERSION = 1

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gramtorch.models import peft, structure
-from gramtorch.models.patching import in_gradient_mode, replaced
-from gramtorch.models.peft import LoraPair
+from gramtorch.compat import peft
+from gramtorch.compat.peft import LoraPair
+from gramtorch.models import adapters, structure
+from gramtorch.models.patching import in_gradient_mode
 
 _OVERSAMPLING = 16
 
@@ -25,7 +26,7 @@ class Start:
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Save the adapter at twice its rank, for plain PEFT to load on the untouched base."""
-        peft.save_difference(self.model, self.factors, folder)
+        adapters.save_difference(self.model, self.factors, folder)
 
 
 def locally_optimal_init(model: nn.Module, loss: Callable[[], Tensor]) -> Start:
@@ -119,6 +120,6 @@ def _products(
             for old, new in (a, new_a), (b, new_b):
                 if module._parameters.get("weight") is old:
                     changes.append((module._parameters, "weight", new))
-    with in_gradient_mode(model, ()), replaced(changes):
+    with in_gradient_mode(model):
         grads = torch.autograd.grad(loss(), zeros, materialize_grads=True)
     return [grad.flatten(1).T if transposed else grad.flatten(1) for grad in grads]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gramtorch.models.structure import loaded_class
+from gramtorch.compat import loaded_class
 
 
 def state_dtype(param: Tensor) -> torch.dtype:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from gramkernels.memory import to_device
+from gramtorch.models.patching import hooks
 
 # Steps of a graph that can move rows about. Python code can too, by picking rows or slices of them.
 _MOVING = re.compile("Index|Gather|Sort|Scatter|MaskedSelect|Take|Put|Topk|Unbind|Pack|Flip|Roll")
@@ -69,5 +70,5 @@ def watching_outputs(model: nn.Module, count: int) -> Iterator[list[int]]:
             if isinstance(tensor, Tensor) and tensor.requires_grad and tensor.shape[:1] == (count,):
                 tensor.register_hook(note)
 
-    with model.register_forward_hook(watch):
+    with hooks({model: watch}):
         yield reached

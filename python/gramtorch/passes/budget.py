@@ -32,7 +32,7 @@ class Needs(NamedTuple):
     per_token: int = 0  # more bytes for each token of a batch
 
 
-class Corpus(NamedTuple):
+class Sizes(NamedTuple):
     """The sizes of a job's documents and of their gradients."""
 
     documents: int
@@ -42,7 +42,7 @@ class Corpus(NamedTuple):
     on_cpu: bool
 
     @classmethod
-    def of(cls, schema: Schema, docs: Sequence[Document]) -> "Corpus":
+    def of(cls, schema: Schema, docs: Sequence[Document]) -> "Sizes":
         sizes, lengths = list(map(schema.nbytes, docs)), [doc.length for doc in docs]
         per_token = sum(sizes) // sum(lengths)
         return cls(len(docs), frozenset(lengths), max(sizes), per_token, schema.like.is_cpu)
@@ -54,7 +54,7 @@ class Budget:
 
     total: int
     strict: bool  # whether it is the user's own, which refuses a document that does not fit
-    corpus: Corpus
+    corpus: Sizes
     footprint: Footprint
     free: int  # for a batch's activations and for gradients together
     batch_tokens: int = 0
@@ -62,7 +62,7 @@ class Budget:
     kept: int = 0  # for the gradients of a preconditioner's sample, which then need no second pass
 
     @classmethod
-    def of(cls, total: int, corpus: Corpus, footprint: Footprint, strict: bool = False) -> "Budget":
+    def of(cls, total: int, corpus: Sizes, footprint: Footprint, strict: bool = False) -> "Budget":
         usable = total - min(footprint.fixed, total // 2)
         return cls(total, strict, corpus, footprint, usable).refitted(footprint)
 

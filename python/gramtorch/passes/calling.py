@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gramkernels.layers import allows_tf32, compute_dtype
 from gramkernels.memory import to_device
 from gramtorch.data.batches import Batch, padding_mask
 from gramtorch.data.fields import JOINED
@@ -19,11 +20,13 @@ class Caller:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.device = model, next(model.parameters()).device
         self.interface, self.limits = interface_of(model), structure.limits(model)
-        self._config, self._transformer = (
-            structure.text_config(model),
-            structure.transformer_of(model),
-        )
-        self._double = any(param.dtype == torch.float64 for param in model.parameters())
+        self._transformer = structure.transformer_of(model)
+        self.weights = sum(param.numel() for param in model.parameters())
+        #: The types that its layers multiply in.
+        self.dtypes = set(map(compute_dtype, filter(Tensor.is_floating_point, model.parameters())))
+        eps = max(1e-3 * allows_tf32(self.device), *(torch.finfo(own).eps for own in self.dtypes))
+        #: The relative error of one matrix product in the least precise of those.
+        self.rounding = eps / 2 if eps > 1e-6 else 3 * eps
 
     def __call__(self, batch: Batch, arguments: Mapping[str, Any], *, labelled: bool) -> Any:
         """Return the model's output, which has its own loss if it is `labelled`.
@@ -34,11 +37,12 @@ class Caller:
         if interface.head == "module" and batch.task == "causal":
             return self.model(self._placed(batch.field("input_ids", pad_id)))
         has_tokens = "input_ids" in batch.fields[0]
-        if interface.head == "sequence" and has_tokens and self._config.pad_token_id is None:
+        config = structure.text_config(self.model) if interface.head == "sequence" else None
+        if config is not None and has_tokens and config.pad_token_id is None:
             # A decoder finds each row's last token by the padding, so it needs a token to pad with.
             used = set(batch.field("input_ids").unique().tolist())
             pad_id = next(token for token in itertools.count() if token not in used)
-            changes = [(vars(self._config), "pad_token_id", pad_id)]
+            changes = [(vars(config), "pad_token_id", pad_id)]
         keys = batch.fields[0].keys() - {"reference", "seq_idx", *arguments}
         keys -= {"position_ids"} - interface.inputs
         inputs = {key.removeprefix(JOINED): batch.field(key, pad_id) for key in keys}
@@ -74,7 +78,7 @@ class Caller:
         if not isinstance(value, Tensor):
             return value
         if value.dtype in (torch.float32, torch.float64):  # numpy's floats are float64.
-            value = value.to(torch.float64 if self._double else torch.float32)
+            value = value.to(torch.float64 if torch.float64 in self.dtypes else torch.float32)
         return to_device(value, self.device)
 
 

@@ -2,18 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from gramkernels import LinearSignals
 from gramkernels.layers import linear
-from gramtorch.data.batches import Batch
 from gramtorch.passes.gradients import Block, Factors, Gradients, Schema
 from gramtorch.passes.grouping import FeatureWriter
-from gramtorch.passes.prefixes import Sharing
+from gramtorch.shortcuts.interface import Setup
 
 
 class Receiver:
@@ -23,10 +21,6 @@ class Receiver:
     anchor = torch.empty(0, device="cpu", requires_grad=True)
     #: The factors a of adapters whose b is zero. They have no gradient, and add nothing.
     idle: Collection[Tensor] = frozenset()
-    #: If it is set, the batch's documents have a prefix in common.
-    sharing: Sharing | None = None
-    #: Each document's rows in the modules that see only some of the batch's.
-    narrowed: Mapping[nn.Module, list[int]] = MappingProxyType({})
 
     def forget(self) -> None:
         """Drop what has been received, because its pass will run again."""
@@ -47,8 +41,8 @@ class Receiver:
 class Collector(Receiver):
     """Receives the signals of one batch, and makes its per-document `Gradients`."""
 
-    def __init__(self, schema: Schema, batch: Batch, dense: Tensor) -> None:
-        self.schema, self.batch, self._dense = schema, batch, dense
+    def __init__(self, schema: Schema, setup: Setup, dense: Tensor) -> None:
+        self.schema, self.batch, self._rows, self._dense = schema, setup.batch, setup.rows, dense
         self.idle = schema.idle
         #: Modules whose signals could not be told apart by document, and parameters that got a
         #: gradient past their tap. With either, a batch of several documents is void.
@@ -64,7 +58,7 @@ class Collector(Receiver):
         self._written.clear()
 
     def bounds(self, module: nn.Module, shape: Sequence[int]) -> list[int] | None:
-        bounds = self.narrowed.get(module) or self.batch.bounds(shape)
+        bounds = self._rows.get(module) or self.batch.bounds(shape)
         if bounds is None:
             self.ambiguous.add(module)
         return bounds

@@ -294,3 +294,8 @@ class Products:
             own = (self.of(part, held.part(i, i + 1))[0] for i in range(len(dense)))
             sums.append(torch.cat(list(own)))
         return torch.stack(sums).sum(0)
+
+
+def squared_norms(gradients: Gradients) -> Tensor:
+    """Return each document's squared norm, with no preconditioner."""
+    return Products(gradients.schema, {}, lambda block: "").squared_norms(gradients)

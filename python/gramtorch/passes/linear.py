@@ -3,23 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gramkernels.layers import Weight
-from gramtorch.models.patching import is_patched
-from gramtorch.models.peft import LoraPair
-from gramtorch.models.precision import Upcast, stored
-from gramtorch.models.structure import is_conv1d, is_stock_linear
-
-
-def is_plain_linear(module: Any) -> bool:
-    """Return whether the module computes x @ W.T + bias from its own ordinary parameters."""
-    if not is_stock_linear(module.__class__) or is_patched(module) or module._modules:
-        return False
-    params = {name: param for name, param in module._parameters.items() if param is not None}
-    return params.keys() == ({"weight"} if module.bias is None else {"weight", "bias"}) and all(
-        type(p) in (nn.Parameter, Upcast) and p.is_floating_point() for p in params.values()
-    )
+from gramtorch.compat.peft import LoraPair
+from gramtorch.models.layers import weight_of
+from gramtorch.models.structure import is_conv1d
 
 
 class LinearTap:
@@ -37,10 +26,9 @@ class LinearTap:
     def weight(self, dtype: torch.dtype) -> Weight:
         """Return the (d_out, d_in) weight for inputs of `dtype`. A frozen one is prepared once."""
         if (weight := self._frozen.get(dtype)) is None:
-            param = self.layer.weight
-            weight = Weight.of(stored(param), dtype, frozen=not self.owns(param))
-            weight = weight.transposed() if self.transposed else weight
-            if not self.owns(param):
+            frozen = not self.owns(self.layer.weight)
+            weight = weight_of(self.layer, dtype, frozen=frozen)
+            if frozen:
                 self._frozen[dtype] = weight
         return weight
 

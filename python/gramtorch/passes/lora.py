@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from gramtorch.models import peft
+from gramtorch.compat import peft
+from gramtorch.compat.peft import LoraPair
+from gramtorch.models.layers import is_plain_linear
 from gramtorch.models.patching import has_hooks, is_patched
-from gramtorch.models.peft import LoraPair
-from gramtorch.passes.linear import LinearTap, is_plain_linear
+from gramtorch.passes.linear import LinearTap
 
 
 def is_plain_lora(layer: Any) -> bool:

@@ -1,40 +1,32 @@
 """One loss per document, by the document's task."""
 
-from collections.abc import Mapping
-from functools import cached_property
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from gramkernels.layers import allows_tf32, compute_dtype
 from gramkernels.memory import to_device
 from gramtorch.data.batches import Batch
 from gramtorch.data.fields import Rules
-from gramtorch.models import peft
+from gramtorch.models import adapters
 from gramtorch.passes import preferences
 from gramtorch.passes import token_losses as tokens
 from gramtorch.passes.calling import Caller, logits_of
-from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.options import LossFn, Settings
 from gramtorch.passes.own_loss import own_losses
 from gramtorch.passes.preferences import Pair
 from gramtorch.passes.whole import WholeWeights
+from gramtorch.shortcuts.interface import Setup
 
-#: The tasks whose losses are made of the cross-entropies of tokens.
-TOKEN_TASKS = "causal", "tokens", "preference"
 _FLOAT16_SCALE, _SCALE_STEP = 4096.0, 8
 
 
 class Loss:
-    def __init__(self, model: nn.Module, settings: Settings) -> None:
-        self.model, self.settings = model, settings
-        self.caller = Caller(model)
+    def __init__(self, caller: Caller, settings: Settings) -> None:
+        self.model, self.caller, self.settings = caller.model, caller, settings
         self.limits, self.device = self.caller.limits, self.caller.device
         self.scale = self.reset_scale()
         #: The weights that it is differentiated by, if those are not the trainable parameters.
-        self.whole = WholeWeights(model)
+        self.whole = WholeWeights(self.model)
 
     def rules(self, source: str) -> Rules:
         """Return what "docs" or "queries" are checked against."""
@@ -48,21 +40,13 @@ class Loss:
             task
         )
 
-    @cached_property
+    @property
     def rounding(self) -> float:
-        """The relative error of one matrix product in the model's least precise type."""
-        eps = max(torch.finfo(dtype).eps for dtype in self._dtypes)
-        eps = max(eps, 1e-3) if allows_tf32(self.device) else eps
-        return eps / 2 if eps > 1e-6 else 3 * eps
-
-    @cached_property
-    def _dtypes(self) -> set[torch.dtype]:
-        kinds = {(p.dtype, p.device): p for p in self.model.parameters() if p.is_floating_point()}
-        return set(map(compute_dtype, kinds.values()))
+        return self.caller.rounding
 
     def reset_scale(self) -> float:
         """float16 gradients would underflow, so the loss is multiplied by `scale` for them."""
-        self.scale = _FLOAT16_SCALE if torch.float16 in self._dtypes else 1.0
+        self.scale = _FLOAT16_SCALE if torch.float16 in self.caller.dtypes else 1.0
         return self.scale
 
     def lower_scale(self) -> bool:
@@ -70,21 +54,12 @@ class Loss:
         before, self.scale = self.scale, max(self.scale / _SCALE_STEP, 1.0)
         return self.scale < before
 
-    def __call__(
-        self,
-        batch: Batch,
-        arguments: Mapping[str, Any],
-        fused_head: LinearTap | None = None,
-        *,
-        own: bool = False,
-    ) -> Tensor:
+    def __call__(self, setup: Setup, *, own: bool = False) -> Tensor:
         """Run the model, and return each document's loss.
 
-        Args:
-            arguments: more arguments of the model, which a packed batch needs.
-            fused_head: the output layer, if it is to keep no logits.
-            own: take the loss that the model returns, also where there is a shortcut to it.
+        With `own`, that is the loss that the model returns, also where there is a shortcut to it.
         """
+        batch, margins = setup.batch, self.settings.scoring.margins
         task, has_loss = batch.task, self.caller.interface.head != "module"
         if function := self.user_loss(task):
             losses = self._from_user(function, batch)
@@ -94,40 +69,39 @@ class Loss:
             )
             dtype = torch.promote_types(chosen.dtype, torch.float32)
             log_odds = chosen.to(dtype) - rejected.to(dtype)
-            losses = -(log_odds if self.settings.traces else functional.logsigmoid(log_odds))
+            losses = -(log_odds if margins else functional.logsigmoid(log_odds))
         elif task == "model" or (own and has_loss and task != "preference"):
-            reduction, margins = self.settings.reduction, self.settings.traces
-            losses = own_losses(self.caller, batch, reduction, self.rounding, margins)
+            losses = own_losses(self.caller, batch, self.settings.averages, margins)
         else:
-            reference = self.reference(batch, arguments, fused_head)
-            losses = self.combine(batch, self.by_token(batch, arguments, fused_head), reference)
+            reference = self.reference(setup)
+            losses = self.combine(batch, self.by_token(setup), reference)
         return self.weighted(batch, losses.reshape(-1).to(self.device))
 
-    def by_token(
-        self, batch: Batch, arguments: Mapping[str, Any], fused_head: LinearTap | None = None
-    ) -> Tensor:
+    def by_token(self, setup: Setup) -> Tensor:
         """Run the model, and return the loss of each labelled token, in order."""
         # A pair has one probability, which is made of its tokens' cross-entropies.
-        margins = self.settings.traces and batch.task != "preference"
-        if batch.task != "preference" or arguments:
-            return tokens.token_losses(self.caller, batch, arguments, fused_head, margins)
+        paired = setup.batch.task == "preference"
+        if not paired or setup.arguments:
+            margins = self.settings.scoring.margins and not paired
+            return tokens.token_losses(self.caller, setup, margins)
         # Unless the batch is packed, the chosen and the rejected texts take a pass each.
         runs = [
-            tokens.token_losses(self.caller, side, {}, fused_head, False).split(self._counts(side))
-            for side in batch.sides()
+            tokens.token_losses(self.caller, setup._replace(batch=side), False).split(
+                self._counts(side)
+            )
+            for side in setup.batch.sides()
         ]
         return torch.cat([run for pair in zip(*runs, strict=True) for run in pair])
 
-    def reference(
-        self, batch: Batch, arguments: Mapping[str, Any], fused_head: LinearTap | None = None
-    ) -> Tensor | None:
+    def reference(self, setup: Setup) -> Tensor | None:
         """Return the reference model's log probabilities (pairs, 2) of each pair's two texts."""
+        batch = setup.batch
         if batch.task != "preference":
             return None
         if "reference" in batch.fields[0]:
             return torch.stack([own["reference"] for own in batch.fields])
-        with torch.no_grad(), peft.as_reference(self.model):
-            by_token = self.by_token(batch, arguments, fused_head)
+        with torch.no_grad(), adapters.as_reference(self.model):
+            by_token = self.by_token(setup)
             return -tokens.sum_runs(by_token, self._pair_counts(batch)).view(-1, 2)
 
     def combine(self, batch: Batch, by_token: Tensor, reference: Tensor | None) -> Tensor:
@@ -136,7 +110,7 @@ class Loss:
             return self._of_pair(batch, self._pair(batch, by_token, reference))
         counts = self._counts(batch)
         sums = tokens.sum_runs(by_token, counts)
-        return sums / to_device(counts, sums.device) if self.settings.reduction == "mean" else sums
+        return sums / to_device(counts, sums.device) if self.settings.averages else sums
 
     def weighted(self, batch: Batch, losses: Tensor) -> Tensor:
         weights = [doc.terms.weight for doc in batch.docs]
@@ -159,7 +133,7 @@ class Loss:
         )
 
     def _of_pair(self, batch: Batch, pair: Pair) -> Tensor:
-        if self.settings.traces:
+        if self.settings.scoring.margins:
             return -pair.log_odds
         return preferences.LOSSES[batch.docs[0].terms.loss_type](pair)
 

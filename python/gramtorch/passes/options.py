@@ -3,10 +3,12 @@
 import difflib
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any, Literal, Self, TypedDict
 
 from torch import Tensor
+
+from gramtorch.passes.scores import SCORES, Score
 
 LossFn = Callable[[Any, dict[str, Tensor]], Tensor]
 Progress = Callable[[int], object]
@@ -39,9 +41,13 @@ class PassOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Settings:
-    """`PassOptions`, checked and with their defaults. It is made once per call, and passed down."""
+    """`PassOptions`, checked. The object is made once per call, and passed down.
 
-    reduction: str = "mean"
+    None stands for an option that was not given, which an index may then set.
+    """
+
+    score: str | None = None
+    reduction: str | None = None
     loss_fn: LossFn | None = None
     query_loss_fn: LossFn | None = None
     beta: float | None = None
@@ -49,7 +55,6 @@ class Settings:
     truncate: bool = False
     precision: str | None = None
     progress: Progress | None = None
-    given: frozenset[str] = field(default=frozenset(), compare=False)  # the options that were named
 
     @classmethod
     def of(cls, function: str, accepted: type, options: Mapping[str, Any]) -> Self:
@@ -60,10 +65,11 @@ class Settings:
                 close = difflib.get_close_matches(name, known, 1, 0.75)
                 hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
                 raise TypeError(f"{function}() has no option {name!r}. {hint}")
-        return cls(**options, given=frozenset(options))
+        return cls(**options)
 
     def __post_init__(self) -> None:
-        check_choice("reduction", self.reduction, "mean", "sum")
+        check_choice("reduction", self.reduction, "mean", "sum", None)
+        check_choice("score", self.score, *SCORES, None)
         check_choice("precision", self.precision, "float32", None)
         check_choice("truncate", self.truncate, True, False)
         for name in "loss_fn", "query_loss_fn", "progress":
@@ -72,14 +78,14 @@ class Settings:
         if self.beta is not None and not 0 < self.beta < math.inf:
             raise ValueError(f"beta: expected a positive number, got {self.beta}")
 
-    def for_part(self) -> Self:
-        """Return these settings for some of a job's documents, on which an option may be idle."""
-        return replace(self, given=self.given - {"reduction", "beta", "query_loss_fn"})
+    @property
+    def scoring(self) -> Score:
+        return SCORES[self.score or "step"]
 
     @property
-    def traces(self) -> bool:
-        """Whether losses are margins, and gradients are those of some layers' whole weights."""
-        return False
+    def averages(self) -> bool:
+        """Whether a loss over tokens is their mean."""
+        return self.reduction != "sum"
 
     @property
     def dpo_beta(self) -> float:

@@ -19,13 +19,11 @@ class InseparableError(Exception):
     """The model's loss on a batch is not the mean of the losses that were taken from its logits."""
 
 
-def own_losses(
-    caller: Caller, batch: Batch, reduction: str, rounding: float, margins: bool = False
-) -> Tensor:
+def own_losses(caller: Caller, batch: Batch, averages: bool, margins: bool) -> Tensor:
     """Return what `model(**doc).loss` gives for each document alone.
 
     A batch has one loss for all. The documents' losses are then computed from the logits, and must
-    add up to it within the `rounding` of the model's type. With `margins`, each cross-entropy in
+    add up to it within the rounding of the model's type. With `margins`, each cross-entropy in
     the loss gives way to the margin loss.
     """
     output = caller(batch, {}, labelled=True)
@@ -33,7 +31,7 @@ def own_losses(
     if whole is None:
         if interface.head == "module" and {"input_ids", "labels"} <= batch.fields[0].keys():
             each = tokens.from_logits(caller, batch, logits_of(output), margins)
-            return (each.mean() if reduction == "mean" else each.sum()).reshape(1)
+            return (each.mean() if averages else each.sum()).reshape(1)
         kind = type(structure.transformer_of(caller.model) or caller.model).__name__
         raise batch.docs[0].error(
             f"expected a loss from the model, got none from this {kind} for the fields "
@@ -53,7 +51,7 @@ def own_losses(
     if len(batch) > 1 or (margins and has_probability(caller, batch)):
         plain = sums(False)
         rest = whole.to(plain) - plain.sum() / sum(counts)
-        explained = not rest.abs() > max(1e-5, 4 * rounding) * whole.abs().to(rest) + 1e-7
+        explained = not rest.abs() > max(1e-5, 4 * caller.rounding) * whole.abs().to(rest) + 1e-7
         if not explained and len(batch) > 1:
             raise InseparableError(
                 "the model's loss is not a mean over its documents or their tokens"
@@ -62,8 +60,8 @@ def own_losses(
             found = sums(True) if margins else plain
             # What transformers adds to a cross-entropy stays, such as the experts' auxiliary loss.
             found = found if explained else found + rest * counts[0]
-            return found / to_device(counts, found.device) if reduction == "mean" else found
-    if reduction == "mean" or not interface.labels_tokens:
+            return found / to_device(counts, found.device) if averages else found
+    if averages or not interface.labels_tokens:
         return whole.reshape(1)
     # After prompt tuning's own tokens, the first token is predicted too.
     labels = batch.fields[0]["labels"]

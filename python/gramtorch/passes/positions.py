@@ -1,7 +1,6 @@
 """Splits the product of a document's gradient with a direction over the positions that form it."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,10 +10,12 @@ from torch import Tensor
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
 from gramtorch.models import structure
+from gramtorch.models.patching import hooks, in_this_thread
 from gramtorch.passes.losses import Loss
 from gramtorch.passes.tangents import Direction
 from gramtorch.passes.watching import watch_output, weight_sides
 from gramtorch.passes.whole import times
+from gramtorch.shortcuts.interface import Setup
 
 
 def by_position(loss: Loss, doc: Document, direction: Direction) -> Tensor:
@@ -52,16 +53,12 @@ def by_position(loss: Loss, doc: Document, direction: Direction) -> Tensor:
     def start(*_: Any) -> None:
         passes.append(scores.split(spans)[min(len(passes), len(spans) - 1)])
 
-    with ExitStack() as stack:
-        stack.enter_context(loss.model.register_forward_pre_hook(start))
-        stack.enter_context(loss.whole.watching(prepare))
-        layer: Any
-        for layer in loss.model.modules():
-            if structure.is_stock_linear(layer.__class__) and any(
-                p in direction for p in layer.parameters()
-            ):
-                stack.enter_context(layer.register_forward_hook(watch))
-        value = loss(batch, {}, own=True).sum()
+    modules: list[Any] = list(loss.model.modules())
+    linear = (m for m in modules if structure.is_stock_linear(m.__class__))
+    watched = {m: watch for m in linear if any(p in direction for p in m.parameters())}
+    starting = loss.model.register_forward_pre_hook(in_this_thread(start, lambda *_: None))
+    with starting, loss.whole.watching(prepare), hooks(watched):
+        value = loss(Setup(batch), own=True).sum()
     with torch.autocast(loss.device.type, enabled=False):
         if loss.whole:
             (value * loss.scale).backward()

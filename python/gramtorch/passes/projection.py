@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 
 from gramkernels.layers import Affine, affines, compute_dtype, linear
+from gramtorch.compat.peft import LoraPair
 from gramtorch.models.patching import own_forward
-from gramtorch.models.peft import LoraPair
 from gramtorch.models.precision import stored
 from gramtorch.passes.collector import Receiver
 from gramtorch.passes.linear import LinearTap
-from gramtorch.passes.prefixes import Sharing
-from gramtorch.passes.recipes import Recipe, recipe_of
+from gramtorch.shortcuts.interface import Products, Recipe, Setup
 
 
 class _Adapter(NamedTuple):
@@ -56,7 +55,7 @@ class _Call(NamedTuple):
     factors: _Factors
     receiver: Receiver
     bounds: list[int] | None  # each document's rows; None if there is nothing to record
-    sharing: Sharing | None
+    products: Products
 
     def record(self, param: Tensor | None, left: Tensor, right: Tensor) -> None:
         """Report that each document's gradient of `param` is left.T @ right over its rows."""
@@ -75,12 +74,21 @@ class Projection:
         self._own = {tap: own_forward(tap.module) for tap in taps}
         self._factors: dict[LinearTap, tuple[Any, _Factors]] = {}
 
-    def forwards(self, receiver: Receiver) -> dict[Any, Callable[..., Tensor]]:
+    def forwards(self, receiver: Receiver, setup: Setup) -> dict[Any, Callable[..., Tensor]]:
         waiting: dict[LinearTap, tuple[Tensor, Any, Tensor]] = {}
-        return {tap.module: partial(self._forward, tap, receiver, waiting) for tap in self.taps}
+        return {
+            tap.module: partial(self._forward, tap, receiver, setup, waiting) for tap in self.taps
+        }
 
     def _forward(
-        self, tap: LinearTap, receiver: Receiver, waiting: Any, x: Tensor, *args: Any, **kwargs: Any
+        self,
+        tap: LinearTap,
+        receiver: Receiver,
+        setup: Setup,
+        waiting: Any,
+        x: Tensor,
+        *args: Any,
+        **kwargs: Any,
     ) -> Tensor:
         state = None if x.is_inference() else (x._version, torch.is_grad_enabled())
         if tap in waiting:
@@ -92,12 +100,17 @@ class Projection:
         pairs: list[Any] = [own.adapters() for own in taps]
         if None in pairs:
             return self._own[tap](x, *args, **kwargs)
-        outputs = dict(zip(taps, self._project(taps, pairs, receiver, x), strict=True))
+        outputs = dict(zip(taps, self._project(taps, pairs, receiver, setup, x), strict=True))
         waiting.update((own, (x, state, y)) for own, y in outputs.items() if own is not tap)
         return outputs[tap]
 
     def _project(
-        self, taps: Sequence[LinearTap], pairs: list[list[LoraPair]], receiver: Receiver, x: Tensor
+        self,
+        taps: Sequence[LinearTap],
+        pairs: list[list[LoraPair]],
+        receiver: Receiver,
+        setup: Setup,
+        x: Tensor,
     ) -> list[Tensor]:
         weight = taps[0].layer.weight
         dtype, device = compute_dtype(weight), weight.device
@@ -110,13 +123,9 @@ class Projection:
         key = thin_dtype, [[(id(a), a._version, b._version, s) for a, b, s in own] for own in pairs]
         if self._factors.get(taps[0], (None,))[0] != key:
             self._factors[taps[0]] = key, _Factors(pairs, thin_dtype)
-        sharing = receiver.sharing
-        if sharing and (taps[0].module in receiver.narrowed or not sharing.covers(x)):
-            sharing = None
-        if sharing and not all(map(sharing.has, taps)):  # The general tap had split its rows.
-            sharing = None
-        remake = recipe_of(x) if x.dtype == dtype and x.device == device else None
-        call = _Call(taps, self._factors[taps[0]][1], receiver, bounds, sharing)
+        products = setup.products([tap.module for tap in taps], x)
+        remake = setup.recipe(x) if x.dtype == dtype and x.device == device else None
+        call = _Call(taps, self._factors[taps[0]][1], receiver, bounds, products)
         rows = x.reshape(-1, x.shape[-1]).to(device, dtype)
         casting = torch.is_autocast_enabled(device.type)
         with torch.autocast(device.type, enabled=False) if casting else nullcontext():
@@ -134,18 +143,16 @@ class _Products(torch.autograd.Function):
         ctx.call, factors = call, call.factors
         ctx.set_materialize_grads(False)
         xa = linear(x.to(factors.dtype), factors.scaled_a) if factors.rank else None
-        sharing, idle, sums = call.sharing, call.receiver.idle, []
-        rows = sharing.computed(x) if sharing else x
-        thin_rows: Any = sharing.computed(xa) if sharing and xa is not None else xa
+        thin_rows: Any = xa
+        idle, sums = call.receiver.idle, []
         for tap, adapters in zip(call.taps, factors.by_layer, strict=True):
             active = [own for own in adapters if own.pair.a not in idle]
             thin = [(thin_rows[:, own.ranks], own.b.T) for own in active]
-            sums.append(Affine([(rows, tap.weight(x.dtype))], thin, tap.bias(x.dtype)))
+            sums.append(Affine([(x, tap.weight(x.dtype))], thin, tap.bias(x.dtype)))
         if call.bounds is not None:
-            ctx.remake = recipe and recipe.function
-            ctx.save_for_backward(xa, *(recipe.inputs if recipe else [x]))
-        outputs = affines(sums)
-        return tuple(map(sharing.completed, call.taps, outputs) if sharing else outputs)
+            ctx.remake, inputs = recipe or (None, [x])
+            ctx.save_for_backward(xa, *inputs)
+        return tuple(call.products(sums))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

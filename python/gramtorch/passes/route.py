@@ -1,31 +1,31 @@
 """A route is one way of getting a batch's gradients. The self-check chooses among them."""
 
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from gramkernels import backend_for
+from gramkernels import SlowPathWarning, backend_for
 from gramkernels.memory import to_device
+from gramtorch.compat import peft
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
-from gramtorch.models import peft, structure
+from gramtorch.models import structure
 from gramtorch.models.patching import forwards, own_forward
 from gramtorch.models.precision import stored
-from gramtorch.passes import attention, attribution, pruning
+from gramtorch.passes import attribution
 from gramtorch.passes.collector import Collector, Receiver
-from gramtorch.passes.fused import Forwards, fused_layers
-from gramtorch.passes.gradients import Gradients, Products, Schema
-from gramtorch.passes.head import find_head
-from gramtorch.passes.linear import LinearTap
-from gramtorch.passes.losses import TOKEN_TASKS, Loss
-from gramtorch.passes.prefixes import Prefix, Sharing
+from gramtorch.passes.gradients import Gradients, Schema, squared_norms
+from gramtorch.passes.losses import Loss
 from gramtorch.passes.taps import Taps
+from gramtorch.shortcuts import SHORTCUTS
+from gramtorch.shortcuts.interface import Scope, Setup, Shortcut
 
 
 class Outcome(NamedTuple):
@@ -45,12 +45,37 @@ class Route:
     name: str  # "packed", "padded", "single" or "autograd"
     loss: Loss
     taps: Taps | None = None
-    head: LinearTap | None = None
-    fused: Forwards | None = None  # if set, the pass takes these layers and the attention kernel
+    shortcuts: Sequence[Shortcut] = ()
+    fast: bool = False  # whether it takes every shortcut that applies
     recomputes: bool = False  # whether blocks run again in the backward pass, to save memory
-    prunes: bool = False  # whether it leaves out the work that cannot change a causal loss
-    last_mlp: nn.Module | None = None
-    idle: frozenset[Tensor] = frozenset()  # the factors a of fresh adapters
+
+    def takes(self, name: str) -> bool:
+        return any(shortcut.name == name for shortcut in self.shortcuts)
+
+    def without(self, name: str) -> "Route":
+        return replace(self, shortcuts=[own for own in self.shortcuts if own.name != name])
+
+    def with_shortcuts(self, task: str, kinds: Iterable[type[Shortcut]]) -> "Route":
+        """Return the route with those of these shortcuts that apply and can be set up."""
+        loss, taps, found = self.loss, self.taps, []
+        stock = loss.caller.interface.stock and not loss.user_loss(task)
+        pairs = [pair for tap in taps.linear() for pair in tap.adapters() or ()] if taps else []
+        linear = bool(taps and taps.are_linear)
+        scope = Scope(loss.model, task, self.name == "packed", self.fast, stock, linear, pairs)
+        for kind in kinds if self.batched else ():
+            try:
+                found.append(kind.applying(scope))
+            except (AttributeError, LookupError, TypeError, ImportError) as error:
+                warn_slow(
+                    f"The shortcut {kind.name!r} cannot be set up ({error!r:.200})",
+                    "one without it",
+                )
+        return replace(self, shortcuts=[own for own in found if own is not None])
+
+    @property
+    def idle(self) -> frozenset[Tensor]:
+        """The parameters that are known to have no gradient."""
+        return frozenset().union(*(shortcut.idle for shortcut in self.shortcuts))
 
     @property
     def batched(self) -> bool:
@@ -68,36 +93,29 @@ class Route:
         docs: Sequence[Document],
         dense: Tensor,
         only: int | None = None,
-        discard: Callable[[], None] = lambda: None,
-        prefix: Prefix | None = None,
+        shared: dict[Hashable, Any] | None = None,
     ) -> Outcome:
         """Make one forward and one backward pass, of all the losses or `only` of one document's.
 
-        If the loss scale makes a gradient overflow, `discard` is called and they run again.
-        Where a `loss_fn` may have moved rows about, one more backward pass checks their owners.
-        A route that prunes takes the rows of a shared `prefix` from it.
+        If the loss scale makes a gradient overflow, they run again. Where a `loss_fn` may have
+        moved rows about, one more backward pass checks their owners. `shared` goes to `Setup`.
         """
-        batch = self._batch(docs)
         while True:
-            collector = Collector(schema, batch, dense)
-            collector.samples, trial = None if only is None else {}, None
             for block in schema:
                 block.param.grad = None
-            if prefix and self.prunes and self.head and not self.recomputes:
-                collector.sharing = Sharing(prefix, batch)
-            with self._forward(batch, collector) as losses:
-                if collector.sharing:
-                    collector.sharing.finish()
-                if only is None and len(docs) > 1 and self._is_doubtful(batch, losses):
-                    weights = attribution.distinct_weights(losses)
-                    self._backward(losses @ weights, retain=True)
-                    trial = _squared_norms(collector.finish()), weights
-                    collector.forget()
-                    discard()
-                self._backward(losses.sum() if only is None else losses[only])
+            with self.installed(docs, None if self.recomputes else shared) as setup:
+                collector, trial = Collector(schema, setup, dense), None
+                collector.samples = None if only is None else {}
+                with self._forward(setup, collector) as losses:
+                    if only is None and len(docs) > 1 and self._is_doubtful(setup.batch, losses):
+                        weights = attribution.distinct_weights(losses)
+                        self._backward(losses @ weights, retain=True)
+                        trial = squared_norms(collector.finish()), weights
+                        collector.forget()
+                    self._backward(losses.sum() if only is None else losses[only])
             outcome = Outcome(losses.detach(), collector.finish(), collector)
             if trial and outcome.gradients.finite(trial[0]):
-                squares, narrow = _squared_norms(outcome.gradients), self.loss.rounding > 1e-5
+                squares, narrow = squared_norms(outcome.gradients), self.loss.rounding > 1e-5
                 alike = attribution.scaled_alike(squares, *trial, narrow=narrow)
                 outcome = outcome._replace(misplaced=not alike)
             if self.loss.scale == 1:
@@ -106,7 +124,6 @@ class Route:
             if outcome.gradients.finite() or not outcome.losses.isfinite().all():
                 return outcome
             self.loss.lower_scale()
-            discard()
 
     def losses(
         self, docs: Sequence[Document], weights: Sequence[float] | None, receiver: Receiver
@@ -115,8 +132,12 @@ class Route:
 
         With `weights`, so much of their gradients, times the loss scale, is added to `.grad`.
         """
-        batch = self._batch(docs)
-        with torch.set_grad_enabled(weights is not None), self._forward(batch, receiver) as losses:
+        differentiating = torch.set_grad_enabled(weights is not None)
+        with (
+            differentiating,
+            self.installed(docs) as setup,
+            self._forward(setup, receiver) as losses,
+        ):
             if weights is not None:
                 losses = losses.to(torch.promote_types(losses.dtype, torch.float32))
                 self._backward((losses * to_device(weights, losses.device, losses.dtype)).sum())
@@ -138,43 +159,39 @@ class Route:
                 if tensor.ndim > 2 and tensor.shape[-2:] == square and square[0] > 1:
                     squares.add(tensor.untyped_storage().data_ptr())
 
-        batch = self._batch(docs)
         watching = torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing)
         # A loss that differentiates by itself cannot run like this.
-        with suppress(RuntimeError, TypeError), watching, self._forward(batch, Receiver()):
+        with (
+            suppress(RuntimeError, TypeError),
+            watching,
+            self.installed(docs) as setup,
+            self._forward(setup, Receiver()),
+        ):
             pass
         for param in self.loss.model.parameters():
             storages.pop(stored(param).data_ptr(), None)
         sizes = {address: storage.nbytes() for address, storage in storages.items()}
         return sum(sizes.values()), sum(sizes.get(address, 0) for address in squares)
 
-    def _batch(self, docs: Sequence[Document]) -> Batch:
-        fields = [pruning.trimmed(doc.fields) for doc in docs] if self.prunes else None
-        return Batch(docs, packed=self.name == "packed", fields=fields)
+    @contextmanager
+    def installed(
+        self, docs: Sequence[Document], shared: dict[Hashable, Any] | None = None
+    ) -> Iterator[Setup]:
+        """Install the shortcuts for one batch."""
+        setup = Setup(Batch(docs, packed=self.name == "packed"), shared)
+        with ExitStack() as stack:
+            for shortcut in self.shortcuts:
+                setup = shortcut.install(setup, stack)
+            yield setup
 
     @contextmanager
-    def _forward(self, batch: Batch, receiver: Receiver) -> Iterator[Tensor]:
+    def _forward(self, setup: Setup, receiver: Receiver) -> Iterator[Tensor]:
         """Yield the losses. The taps stay on, since checkpointed layers run again in backward."""
-        with ExitStack() as stack:
-            stack.enter_context(forwards(self.fused or {}))
-            if self.taps:
-                stack.enter_context(forwards(self.taps.forwards(receiver)))
-            stack.enter_context(self.loss.whole.recording(receiver))
-            if self.prunes and self.last_mlp and self.taps and self.taps.are_linear:
-                stack.enter_context(forwards(pruning.narrowed(self.last_mlp, batch, receiver)))
-            model, fused, arguments = self.loss.model, self.fused is not None, {}
-            if self.recomputes:
-                again = {
-                    block: partial(_recomputed, own_forward(block))
-                    for block in structure.blocks(model)
-                }
-                stack.enter_context(forwards(again))
-            if self.name == "packed" and (fused or len(batch.pieces) > 1):
-                packing = attention.packed(
-                    model, batch, self.loss.device, fused=fused, sharing=receiver.sharing
-                )
-                arguments = stack.enter_context(packing)
-            yield self.loss(batch, arguments, self.head, own=not self.batched)
+        tapped = forwards(self.taps.forwards(receiver, setup) if self.taps else {})
+        with tapped, self.loss.whole.recording(receiver):
+            blocks = structure.blocks(self.loss.model) if self.recomputes else []
+            with forwards({own: partial(_recomputed, own_forward(own)) for own in blocks}):
+                yield self.loss(setup, own=not self.batched)
 
     def _is_doubtful(self, batch: Batch, losses: Tensor) -> bool:
         """Return whether the user's code, in the loss or the model, may have moved rows about."""
@@ -190,42 +207,33 @@ class Route:
             )
 
 
-def _squared_norms(gradients: Gradients) -> Tensor:
-    return Products(gradients.schema, {}, lambda block: "").squared_norms(gradients)
-
-
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
+def warn_slow(cause: str, path: str) -> None:
+    message = f"{cause}. Taking a more general path, which is exact but slower: {path}."
+    warnings.warn(message, SlowPathWarning, stacklevel=3)
+
+
 def candidate_routes(loss: Loss, task: str) -> Iterator[Route]:
     """Yield the routes to try for a task before plain autograd, the fastest first."""
-    model = loss.model
-    head = find_head(model) if task in TOKEN_TASKS else None
-    names = ["packed"] if task in ("causal", "preference") and attention.can_pack(model) else []
+    model, names = loss.model, ["packed"] * (task in ("causal", "preference"))
     # The loss of an unknown kind of model cannot be split among a batch's documents.
     unknown = task == "model" and loss.caller.interface.head in ("module", "other")
     names += [] if unknown or getattr(loss.user_loss(task), "unbatched", False) else ["padded"]
     # With these, a document's loss changes with its batch in ways that a probe may not show.
-    names = (
-        []
-        if structure.has_8bit_layers(model)
-        or peft.is_activated(model)
-        or peft.learns_prompts(model)
-        else names
-    )
+    alone = structure.has_8bit_layers, peft.is_activated, peft.learns_prompts
     like = structure.first_parameter(model)  # One with no values stands for a GPU's.
-    fused = fused_layers(model) if like.is_meta or backend_for(like) != "reference" else None
-    for name in names:
-        route = Route(name, loss, taps := Taps(model, shortcuts=True), head)
-        if fused is not None and (fused or name == "packed"):
-            prunes = name == "packed" and task == "causal" and pruning.can_prune(model)
-            # The user's code might use a factor itself, and so give it a gradient.
-            known = loss.caller.interface.stock and not loss.user_loss(task) and not like.is_meta
-            idle = frozenset(taps.idle_factors() if known else ())
-            yield replace(
-                route, fused=fused, prunes=prunes, last_mlp=pruning.last_mlp(model), idle=idle
-            )
-            route = replace(route, taps=Taps(model, shortcuts=True))
-        yield route
+    speeds = [True, False] if like.is_meta or backend_for(like) != "reference" else [False]
+    for name in [] if any(test(model) for test in alone) else names:
+        before = None
+        for fast in speeds:
+            route = Route(name, loss, Taps(model, shortcuts=True), fast=fast)
+            route = route.with_shortcuts(task, SHORTCUTS)
+            if name == "packed" and not route.takes("packing"):
+                break
+            if name == "packed" or len(route.shortcuts) != before:
+                yield route
+            before = len(route.shortcuts)
     yield Route("single", loss, Taps(model, shortcuts=False))

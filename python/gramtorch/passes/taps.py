@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from gramtorch.models import peft
+from gramtorch.compat import peft
+from gramtorch.models.layers import is_plain_linear
 from gramtorch.passes.collector import Collector, Receiver
-from gramtorch.passes.linear import LinearTap, is_plain_linear
+from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.lora import LoraTap, is_plain_lora
 from gramtorch.passes.projection import Projection
 from gramtorch.passes.split import SplitTap
+from gramtorch.shortcuts.interface import Setup
 
 Tap = LinearTap | SplitTap
 
@@ -36,11 +37,11 @@ class Taps:
         self._taps = {tap.module: tap for tap in self._choose(model, inside=False)}
         self._projections = list(self._group())
 
-    def forwards(self, receiver: Receiver) -> dict[nn.Module, Callable[..., Any]]:
+    def forwards(self, receiver: Receiver, setup: Setup) -> dict[nn.Module, Callable[..., Any]]:
         """Return each tapped module's new forward. Training needs no general taps."""
         found: dict[nn.Module, Callable[..., Any]] = {}
         for projection in self._projections:
-            found |= projection.forwards(receiver)
+            found |= projection.forwards(receiver, setup)
         if isinstance(receiver, Collector):
             found |= {
                 m: partial(t, receiver) for m, t in self._taps.items() if isinstance(t, SplitTap)
@@ -55,15 +56,6 @@ class Taps:
                 linear = isinstance(tap, LinearTap) and param is tap.layer.weight
                 (weights if linear else others).add(param)
         return weights - others
-
-    def idle_factors(self) -> set[Tensor]:
-        """Return the factor a of each tapped adapter that is fresh, with a trainable b of zeros."""
-        pairs = [pair for tap in self.linear() for pair in tap.adapters() or ()]
-        pairs = [pair for pair in pairs if pair.a.requires_grad and pair.b.requires_grad]
-        if not pairs or pairs[0].b.any():  # This one test settles it for a trained adapter.
-            return set()
-        used = torch.stack([pair.b.any().to(pairs[0].b.device) for pair in pairs]).tolist()
-        return {p.a for p in pairs} - {p.a for p, own in zip(pairs, used, strict=True) if own}
 
     def linear(self) -> list[LinearTap]:
         return [tap for tap in self._taps.values() if isinstance(tap, LinearTap)]

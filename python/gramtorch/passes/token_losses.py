@@ -1,8 +1,5 @@
 """The cross-entropy or the margin loss of each labelled token, which most losses are made of."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -11,45 +8,31 @@ from gramkernels.layers import margin
 from gramkernels.memory import to_device
 from gramtorch.data.batches import Batch, padding_mask
 from gramtorch.data.fields import IGNORED
-from gramtorch.models.patching import forwards
-from gramtorch.passes import head
 from gramtorch.passes.calling import Caller, logits_of
-from gramtorch.passes.linear import LinearTap
+from gramtorch.shortcuts.interface import Setup
 
 
 def targets_of(caller: Caller, batch: Batch) -> list[Tensor]:
     """Return the label that each position of each document predicts."""
-    labels = [fields["labels"] for fields in batch.fields]
     if caller.interface.head in ("tokens", "seq2seq"):
-        return labels
-    shifted = (functional.pad(own[1:], (0, 1), value=IGNORED) for own in labels)
-    return [own[:length] for own, length in zip(shifted, batch.lengths, strict=True)]
+        return [fields["labels"] for fields in batch.fields]
+    return batch.next_labels()
 
 
 def counts_of(targets: list[Tensor]) -> list[int]:
     return [int((own != IGNORED).sum()) for own in targets]
 
 
-def token_losses(
-    caller: Caller,
-    batch: Batch,
-    arguments: Mapping[str, Any],
-    fused_head: LinearTap | None,
-    margins: bool,
-) -> Tensor:
-    """Run the model, and return the losses of the labelled tokens in order.
+def token_losses(caller: Caller, setup: Setup, margins: bool) -> Tensor:
+    """Run the model, and return the losses of the labelled tokens in order."""
 
-    With a `fused_head`, that layer is applied at the labelled positions only, and keeps no logits.
-    """
-    if fused_head is None:
-        return from_logits(
-            caller, batch, logits_of(caller(batch, arguments, labelled=False)), margins
-        )
-    intercept = head.Intercept()
-    with forwards({fused_head.module: intercept}):
-        transform = intercept.transform(logits_of(caller(batch, arguments, labelled=False)))
-    hidden = intercept.inputs[0].to(fused_head.layer.weight.device)
-    return head.losses(fused_head, *_labelled_rows(caller, batch, hidden), transform, margins)
+    def logits() -> Tensor:
+        return logits_of(caller(setup.batch, setup.arguments, labelled=False))
+
+    if setup.head is None:
+        return from_logits(caller, setup.batch, logits(), margins)
+    hidden, losses = setup.head(logits)
+    return losses(*_labelled_rows(caller, setup.batch, hidden), margins)
 
 
 def from_logits(caller: Caller, batch: Batch, logits: Tensor, margins: bool = False) -> Tensor:

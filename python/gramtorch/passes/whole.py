@@ -4,15 +4,14 @@ Such a weight may be frozen, quantised or adapted, so autograd never sees it. It
 is read from the layer's input and its output's gradient, and a tensor with no memory stands for it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gramtorch.models import layers, structure
+from gramtorch.models.patching import hooks
 from gramtorch.passes.collector import Receiver
 from gramtorch.passes.gradients import Factors
 from gramtorch.passes.watching import watch_output
@@ -72,16 +71,8 @@ class WholeWeights:
 
         return self._hooked(move)
 
-    @contextmanager
-    def _hooked(self, change: Callable[[nn.Module, Tensor, Tensor], Tensor]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for layer in self.by_layer:
-                stack.enter_context(layer.register_forward_hook(partial(_on_output, change)))
-            yield
-
-
-def _on_output(change: Callable[..., Tensor], layer: nn.Module, args: Any, y: Tensor) -> Tensor:
-    return change(layer, args[0], y)
+    def _hooked(self, change: Callable[[nn.Module, Tensor, Tensor], Tensor]) -> Any:
+        return hooks(dict.fromkeys(self.by_layer, lambda layer, args, y: change(layer, args[0], y)))
 
 
 def times(weight: Factors, x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,8 +13,8 @@ from gramtorch.data.documents import Document
 from gramtorch.files.folder import Folder
 from gramtorch.models import structure
 from gramtorch.passes.budget import Needs
-from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Gradients
+from gramtorch.passes.scores import OWN_KINDS
 from gramtorch.passes.whole import WholeWeights
 from gramtorch.preconditioners.adam import adam
 from gramtorch.preconditioners.checkpoints import from_checkpoint
@@ -24,6 +25,7 @@ from gramtorch.preconditioners.optimizers import from_optimizers
 from gramtorch.preconditioners.riemannion import riemannion
 from gramtorch.preconditioners.sample import Sample
 from gramtorch.preconditioners.whitening import sampled, whiten, whitening_needs
+from gramtorch.preparation.engine import Engine
 
 PrecondSource = (
     str
@@ -43,7 +45,7 @@ ESTIMATORS: dict[str, Callable[[Sample], dict[str, Root]]] = {
 
 
 def resolve(
-    model: nn.Module, precond: PrecondSource, params: dict[str, Tensor] | None = None
+    model: nn.Module, precond: PrecondSource | None, params: dict[str, Tensor] | None = None
 ) -> Preconditioner | str:
     """Return the preconditioner, or the name of one that must be estimated from documents."""
     if isinstance(precond, str) and precond in ESTIMATORS:
@@ -65,7 +67,7 @@ def resolve(
             f"precond: expected one of {['identity', *ESTIMATORS]}, a Preconditioner or its file, "
             f"an optimizer, or a checkpoint folder, got {precond!r}"
         )
-    whole = found.kind == "trace" and params is None
+    whole = found.kind in OWN_KINDS and params is None
     found.check(
         WholeWeights(model, found.roots).params if whole else params or structure.trainable(model)
     )
@@ -99,7 +101,7 @@ def fit(
     """
     if not isinstance(kind, str):
         return kind
-    sample = Sample(engine.limited_to(sample_of(engine, kind)), held, folder, keep)
+    sample = Sample(replace(engine, docs=sample_of(engine, kind)), held, folder, keep)
     tensors = sample.fixed(
         "preconditioner", lambda: Preconditioner(kind, ESTIMATORS[kind](sample)).tensors()
     )

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from gramtorch.models import folders, peft, structure, weights
+from gramtorch.compat import peft
+from gramtorch.models import adapters, folders, structure, weights
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.preconditioners.optimizers import from_states
 from gramtorch.preconditioners.states import State
@@ -89,7 +90,7 @@ def check_weights(model: nn.Module, path: Path, *, optional: bool = False) -> No
                 + remedy
             )
         return
-    ours, problem = peft.saved_weights(model), None
+    ours, problem = adapters.saved_weights(model), None
     for name, theirs in weights.saved_in(files, ours.copy()):
         own = ours.pop(name, theirs).detach().cpu()
         dtype = min(own.dtype, theirs.dtype, key=lambda kind: kind.itemsize)
@@ -98,8 +99,8 @@ def check_weights(model: nn.Module, path: Path, *, optional: bool = False) -> No
             break
     else:
         # transformers saves some weights of a whole model under older names, or split up.
-        adapted = peft.active_adapter(model) is not None
-        if ours and (adapted or len(ours) == len(peft.saved_weights(model))):
+        adapted = adapters.active_adapter(model) is not None
+        if ours and (adapted or len(ours) == len(adapters.saved_weights(model))):
             problem = f"{folder} has no {min(ours)}"
             remedy += "" if files else f" To take the state unchecked, name the file {path.name}."
     if problem:

@@ -1,7 +1,6 @@
 """EK-FAC: a damped inverse diagonal in the eigenbases of the token covariances of dy and x."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,12 +13,15 @@ from gramkernels import Root
 from gramkernels.memory import to_float64
 from gramtorch.models import structure
 from gramtorch.passes.budget import Needs
-from gramtorch.passes.engine import Engine
-from gramtorch.passes.gradients import Block, Factors, Gradients
-from gramtorch.passes.watching import watch_output, weight_sides
+from gramtorch.passes.gradients import Block, Factors, Gradients, Schema
+from gramtorch.passes.losses import Loss
+from gramtorch.passes.route import Route
+from gramtorch.passes.watching import weight_sides
+from gramtorch.passes.whole import WholeWeights
 from gramtorch.preconditioners.adam import squares
 from gramtorch.preconditioners.frozen import transform
 from gramtorch.preconditioners.sample import Sample, Sums, add_term
+from gramtorch.preparation.engine import Engine
 
 DAMPING = 0.1
 WIDEST = 20_000  # An eigendecomposition of this size takes 10 GB.
@@ -78,35 +80,33 @@ def _inverse(mean_square: Tensor) -> Tensor:
 
 
 def _covariances(sample: Sample) -> Sums:
-    """Return the sums over tokens of x xᵀ and of dy dyᵀ for each linear layer."""
-    engine = sample.engine
-    dtype = engine.schema.dtype
-    # A batch that fails runs again, so its signals count only once it has succeeded.
-    seen: list[tuple[str, Tensor]] = []
-    kept: list[tuple[str, Tensor]] = []
+    """Return the sums over tokens of x xᵀ and of dy dyᵀ for each linear layer.
 
-    def add(block: Block, module: nn.Module, x: Tensor, dy: Tensor) -> None:
-        scale = engine.loss.scale
-        dy = dy if scale == 1 else dy.to(dtype) / scale
-        signals = weight_sides(module, x, dy)
-        seen.extend((f"{block.name}/{side}", signal) for side, signal in enumerate(signals))
+    Those are the factors of the layers' whole weights, on a route that calls every linear module
+    and only on real tokens.
+    """
+    engine, blocks = sample.engine, dict(_layers(sample.engine))
+    if not blocks:
+        return {}
+    loss = Loss(engine.loss.caller, engine.loss.settings)
+    names = (f"{name}.weight" for name, own in engine.model.named_modules() if own in blocks)
+    loss.whole = whole = WholeWeights(engine.model, names)
+    params = {f"/{block.name}": block.param for block in engine.schema}
+    schema = Schema(whole.params | params, whole.params.values(), params.values())
 
-    def on_attempt(succeeded: bool) -> None:
-        kept.extend(seen if succeeded else ())
-        seen.clear()
+    def unpadded(route: Route) -> Route:
+        taps = route.taps and route.taps.without_shortcuts()
+        if not (route.name == "packed" and taps and taps.are_linear):
+            return Route("single", loss, taps)
+        kept = [own for own in route.shortcuts if not own.skips_rows]
+        return replace(route, loss=loss, taps=taps, shortcuts=kept)
 
-    def commit(sums: Sums, gradients: Gradients) -> None:
-        while kept:
-            name, signal = kept.pop()
-            rows = signal.to(engine.schema.like.device, dtype)
-            add_term(sums, name, gramkernels.gram(rows.T))
+    def add(sums: Sums, gradients: Gradients) -> None:
+        for layer, block in blocks.items():
+            dy, x, _ = gradients.factored[schema.blocks[whole.by_layer[layer]]]
+            for side, signal in enumerate(weight_sides(layer, x, dy)):
+                add_term(sums, f"{block.name}/{side}", gramkernels.gram(signal.to(schema.dtype).T))
 
-    def watch(block: Block, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-        watch_output(output, partial(add, block, module, args[0].detach()))
-
-    with ExitStack() as stack:
-        for module, block in _layers(engine):
-            stack.enter_context(module.register_forward_hook(partial(watch, block)))
-        return replace(sample, engine=engine.unpadded()).accumulate(
-            "covariances", commit, on_attempt
-        )
+    routes = {form: unpadded(route) for form, route in engine.routes.items()}
+    tapped = Sample(replace(engine, loss=loss, routes=routes, schema=schema), folder=sample.folder)
+    return tapped.accumulate("covariances", add)

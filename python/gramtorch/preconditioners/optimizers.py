@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gramkernels import Root
-from gramtorch.models.peft import LoraPair
+from gramtorch.compat.peft import LoraPair
 from gramtorch.optim.riemannion import Riemannion, pairs_of
 from gramtorch.passes.gradients import Block
 from gramtorch.preconditioners.frozen import Preconditioner

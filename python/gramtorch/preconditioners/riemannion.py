@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gramkernels import Root
 from gramkernels.memory import to_float64
-from gramtorch.models import peft
+from gramtorch.compat import peft
 from gramtorch.preconditioners.adam import diagonal, squares
 from gramtorch.preconditioners.sample import Sample
 

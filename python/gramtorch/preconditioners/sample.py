@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gramkernels.memory import float64_device
 from gramtorch.files.folder import Folder
-from gramtorch.passes.engine import Engine, OnAttempt
 from gramtorch.passes.gradients import Block, Factors, Gradients
+from gramtorch.preparation.engine import Engine
 
 #: A sum over a few documents' gradients of one block.
 Statistic = Callable[[Tensor | Factors], Tensor]
@@ -61,9 +61,7 @@ class Sample:
         self.engine.ranks.all_reduce(sums, self.engine.schema.like.device)
         return sums
 
-    def accumulate(
-        self, stage: str, add: Callable[[Sums, Gradients], None], on_attempt: OnAttempt = None
-    ) -> Sums:
+    def accumulate(self, stage: str, add: Callable[[Sums, Gradients], None]) -> Sums:
         """Make one pass that calls `add` after each batch, and return the sums of all ranks."""
         engine, ranks, folder = self.engine, self.engine.ranks, self.folder
         device, name = engine.schema.like.device, f"sums-{stage}-{ranks.rank}"
@@ -100,7 +98,7 @@ class Sample:
         left = ranks.partition(
             [doc for doc in engine.docs if doc.index not in done], lambda d: d.length
         )
-        ranks.for_each(engine.stream(left, on_attempt), take)
+        ranks.for_each(engine.stream(left), take)
         ranks.all_gather(save)
         for others in found.values():
             for key, term in others.items():

@@ -14,9 +14,9 @@ import gramkernels
 from gramkernels import Root
 from gramtorch.data.documents import Document
 from gramtorch.passes.budget import Needs
-from gramtorch.passes.engine import Engine
 from gramtorch.passes.gradients import Gradients, Schema
 from gramtorch.preconditioners.sample import Sample, Sums, add_term
+from gramtorch.preparation.engine import Engine
 
 # On the tuning tasks, 2,048 tokens did as well as the whole corpus at a width of 768.
 _TOKENS, _TOKENS_PER_WIDTH, _FEWEST_DOCS = 4096, 4, 8

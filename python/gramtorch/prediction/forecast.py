@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from gramkernels import Subsets, subset_lists
 from gramkernels.layers import compute_dtype
+from gramtorch.compat import peft
 from gramtorch.data.documents import Docs
-from gramtorch.models import peft
 from gramtorch.prediction.linearised import Linear, linearise
 from gramtorch.prediction.options import RunOptions, RunSettings
 from gramtorch.prediction.replay import VECTORS, replay, replay_needs

@@ -11,12 +11,12 @@ from gramkernels.memory import to_float64
 from gramtorch import predictors
 from gramtorch.data.documents import Document
 from gramtorch.job import sinks, streaming, tiling
-from gramtorch.job.features import Features
-from gramtorch.job.options import JobSettings
+from gramtorch.options import JobSettings
 from gramtorch.passes.budget import Needs
 from gramtorch.passes.gradients import Factors, Gradients
 from gramtorch.preconditioners.frozen import Preconditioner
 from gramtorch.prediction.training import FineTuner
+from gramtorch.sources.features import Features
 
 _TRIAL_RATE = 1e-3
 

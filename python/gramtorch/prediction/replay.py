@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from gramkernels.memory import to_float64
-from gramtorch.models import peft
+from gramtorch.compat import peft
 from gramtorch.passes.budget import Needs
 from gramtorch.passes.collector import Receiver
 from gramtorch.prediction.training import FineTuner

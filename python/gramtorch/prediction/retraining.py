@@ -14,7 +14,6 @@ from gramkernels import Subsets, subset_lists
 from gramtorch.data.documents import Docs
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
-from gramtorch.job import identity
 from gramtorch.models import structure
 from gramtorch.passes.budget import Needs
 from gramtorch.prediction import runs as stored
@@ -22,6 +21,7 @@ from gramtorch.prediction.options import RunOptions, RunSettings
 from gramtorch.prediction.runs import Runs
 from gramtorch.prediction.trainer import Step
 from gramtorch.prediction.training import FineTuner, Recipe, check_rate, open_fine_tuner
+from gramtorch.preparation import identity
 
 
 class NotLearnedWarning(UserWarning):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gramtorch.files.folder import Folder
 from gramtorch.files.tensorfile import Format
-from gramtorch.job.fingerprints import is_versioned
+from gramtorch.preparation.fingerprints import is_versioned
 
 FORMAT = Format("gramkernels.runs", 1)
 #: Stands for the steps of a Trainer's run, whose number depends on the subset.

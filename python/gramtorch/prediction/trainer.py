@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from gramtorch.compat import peft
+from gramtorch.compat.transformers import decayed_names, has_causal_loss_type
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
 from gramtorch.data.fields import IGNORED
-from gramtorch.models import peft, structure
-from gramtorch.passes.engine import Engine
+from gramtorch.models import structure
 from gramtorch.passes.token_losses import counts_of, targets_of
 from gramtorch.preconditioners.checkpoints import check_weights, read_states, state_file
 from gramtorch.prediction.arguments import Arguments
+from gramtorch.preparation.engine import Engine
 from gramtorch.recorded.encodings import auxiliary_weight
 
 
@@ -70,8 +72,6 @@ class TrainerRun:
     """The run that `args` describe, for any subset of an engine's documents as its data set."""
 
     def __init__(self, engine: Engine, args: Arguments, flatten: Callable[..., Tensor]) -> None:
-        from transformers import Trainer
-
         self._engine, self.args, self._done = engine, args, 0
         self._peak, self._next_rate = args.learning_rate, None
         settings = {"trainer": args.trainer, "router_aux_loss_coef": args.router_aux_loss_coef}
@@ -90,10 +90,7 @@ class TrainerRun:
             raise doc.error(
                 f"expected at most max_length={args.max_length} tokens, got {doc.reach}"
             )
-        decayed, blocks = (
-            set(Trainer.get_decay_parameter_names(None, engine.model)),
-            list(engine.schema),
-        )
+        decayed, blocks = decayed_names(engine.model), list(engine.schema)
         decays = [args.weight_decay * (block.name in decayed) for block in blocks]
         states: Sequence[Any] = []
         if args.checkpoint is not None:
@@ -155,7 +152,7 @@ class TrainerRun:
 
     def _weights(self, batches: list[list[int]]) -> dict[int, float]:
         """Return each document's share of a step's loss, in which scored tokens count alike."""
-        weights, summed = Counter[int](), self._engine.loss.settings.reduction == "sum"
+        weights, summed = Counter[int](), not self._engine.loss.settings.averages
         groups = [[i for batch in batches for i in batch]] if self._pools else batches
         for group in groups:
             total = sum(map(self._counted, group)) * (len(groups) if self._averages else 1)
@@ -213,8 +210,5 @@ def _counts_first_label(engine: Engine) -> bool:
 
     It does so for a model whose class has no known kind of loss, such as GPT-2.
     """
-    from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
-
-    kind = getattr(structure.transformer_of(engine.model), "loss_type", None)
     causal = engine.loss.caller.interface.head == "causal"
-    return causal and LOSS_MAPPING.get(kind) is not ForCausalLMLoss
+    return causal and not has_causal_loss_type(structure.transformer_of(engine.model))

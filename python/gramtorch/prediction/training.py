@@ -12,19 +12,21 @@ import torch
 from torch import Tensor, nn
 
 from gramkernels.memory import to_float64
+from gramtorch.compat import peft
 from gramtorch.data.documents import Docs, Picked, listed
 from gramtorch.data.encoding import Encoding
-from gramtorch.models import peft, structure
+from gramtorch.models import structure
 from gramtorch.models.precision import can_upcast
 from gramtorch.models.weights import restoring
 from gramtorch.optim.muon import FlatMuon
 from gramtorch.optim.riemannion import Riemannion
 from gramtorch.passes.budget import Budget
 from gramtorch.passes.collector import Receiver
-from gramtorch.passes.engine import Engine, open_engine
 from gramtorch.passes.options import Settings
 from gramtorch.prediction.arguments import Arguments
 from gramtorch.prediction.trainer import Step, TrainerRun
+from gramtorch.preparation.engine import Engine
+from gramtorch.preparation.opening import open_engine
 
 OPTIMIZERS = ("sgd", "adam", "muon", "riemannion")
 _MOST_STEPS = 10_000_000

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from gramtorch import predictors
 from gramtorch.data.documents import Docs
 from gramtorch.job import api
-from gramtorch.passes.engine import open_engine
 from gramtorch.passes.options import PassOptions, Settings
 from gramtorch.prediction.arguments import Arguments
 from gramtorch.prediction.forecast import predict
 from gramtorch.prediction.runs import Runs
+from gramtorch.preparation.opening import open_engine
 from gramtorch.scores.lds import LDS, lds
 
 LAMBDAS = torch.logspace(-5, 5, 21, dtype=torch.float64, device="cpu")

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from gramtorch.models import folders, structure
+from gramtorch.compat import loaded_class, trl
+from gramtorch.compat.transformers import GPU_COUNT
+from gramtorch.models import folders
 from gramtorch.recorded import names
 from gramtorch.recorded.dialects import Settings, translated
 
@@ -31,9 +33,7 @@ def settings_of(args: Any) -> Settings:
         return read(Path(args))
     if isinstance(args, Mapping):
         return translated({name: _plain(value) for name, value in args.items()})
-    if not isinstance(
-        args, structure.loaded_class("transformers.training_args", "TrainingArguments")
-    ):
+    if not isinstance(args, loaded_class("transformers.training_args", "TrainingArguments")):
         raise TypeError(
             f"args: expected TrainingArguments, a mapping or a path, got {type(args).__name__}"
         )
@@ -89,9 +89,7 @@ def _default(trainer: str, name: str) -> Any:
 
     kind: Any = transformers.TrainingArguments
     if trainer in ("SFT", "DPO", "Reward"):
-        import trl
-
-        kind = getattr(trl, f"{trainer}Config")
+        kind = trl.config_class(trainer)
     return next((field.default for field in dataclasses.fields(kind) if field.name == name), None)
 
 
@@ -117,7 +115,7 @@ def _unpickled(path: Path) -> Settings:
     if not isinstance(values, dict):
         raise ValueError(f"{path}: expected a run's settings by name, got other data")
     processes = (values.pop("distributed_state", None) or {}).get("num_processes", 1)
-    values["world_size"] = max(processes, values.get("_n_gpu", 1))
+    values["world_size"] = max(processes, values.get(GPU_COUNT, 1))
     trainer = _trainer(type(found).__name__)
     # The name of a subclass may hide whose settings these are. The settings then show it.
     return translated(values | ({} if trainer == "Trainer" else {"trainer": trainer}))

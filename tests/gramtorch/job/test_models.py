@@ -30,7 +30,7 @@ def check(model, routes, route="packed", docs=DOCS):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_lora(name, routes):
     check(lora_model(name), routes, ARCHITECTURES[name][0])
-    assert routes[0].head is not None
+    assert routes[0].takes("head")
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

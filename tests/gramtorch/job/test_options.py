@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gramtorch
-from gramtorch.job.options import JobOptions, JobSettings
+from gramtorch.options import JobOptions, JobSettings
 from gramtorch.passes.options import PassOptions, Settings
 from tests.support.models import documents, lora_model
 
@@ -72,8 +72,8 @@ def test_a_wrong_value_is_named(options):
 
 def test_each_option_has_a_setting():
     for kind, settings, more in (
-        (PassOptions, Settings, {"query_loss_fn", "given"}),
-        (JobOptions, JobSettings, {"by", "given"}),
+        (PassOptions, Settings, {"query_loss_fn", "score"}),
+        (JobOptions, JobSettings, {"by"}),
     ):
         assert {f.name for f in dataclasses.fields(settings)} == {*kind.__annotations__, *more}
 

@@ -5,7 +5,7 @@ import pytest
 from gramtorch.files.space import is_memory
 from gramtorch.job.planner import SPEEDS, Load, Room, Side, choose, make_plan
 from gramtorch.passes import available
-from gramtorch.passes.budget import Budget, Corpus
+from gramtorch.passes.budget import Budget, Sizes
 from gramtorch.passes.footprint import Footprint
 
 GB = 10**9
@@ -50,7 +50,7 @@ def test_a_folder_in_ram_is_no_disk():
     ("tokens", "total", "batch"), [(10**5, 10**10, 1200), (2000, 10**10, 600), (10**5, 143e7, 600)]
 )
 def test_a_long_job_on_a_cpu_doubles_its_batches_if_there_is_room(tokens, total, batch):
-    corpus = Corpus(1000, frozenset([100]), 10**6, 10**4, on_cpu=True)
+    corpus = Sizes(1000, frozenset([100]), 10**6, 10**4, on_cpu=True)
     budget = Budget.of(int(total), corpus, Footprint(10**5, 0, 0, 0, 0))
     plan, divided = make_plan(Load(Side(1000, tokens, 10**9), None, 10**10), budget, 0, 0)
     assert (plan.keep, divided.batch_tokens) == ("memory", batch)
@@ -60,7 +60,7 @@ def test_a_long_job_on_a_cpu_doubles_its_batches_if_there_is_room(tokens, total,
 @pytest.mark.parametrize("on_cpu", [True, False])
 @pytest.mark.parametrize(("total", "keep"), [(10**10, "memory"), (3 * 10**8, "disk")])
 def test_planning_changes_nothing_and_stays_within_the_budget(on_cpu, total, keep):
-    corpus = Corpus(1000, frozenset([100]), 10**6, 10**4, on_cpu)
+    corpus = Sizes(1000, frozenset([100]), 10**6, 10**4, on_cpu)
     budget = Budget.of(total, corpus, Footprint(10**5, 0, 0, 0, 0))
     load = Load(Side(1000, 10**5, 10**9), None, 10**10, result=4 * 10**6)
     plan, divided = make_plan(load, budget, 0, 10**12)

@@ -42,7 +42,7 @@ def test_scores_add_up(make, precond):
 def test_documents_share_batches(family, forward, monkeypatch):
     """Without forward mode, only those of one length do."""
     if not forward:
-        monkeypatch.setattr("gramtorch.job.tokens._has_forward_mode", lambda *arguments: False)
+        monkeypatch.setattr("gramtorch.analysis.tokens._has_forward_mode", lambda *arguments: False)
     model, docs, done = base_model(family), documents((9, 5, 9, 9, 5)), []
     scores = gramtorch.token_scores(model, docs, QUERY, progress=done.append)
     assert done[1:] == ([5] if forward else [3, 2])
@@ -55,7 +55,7 @@ def test_forward_mode_gives_what_two_backward_passes_do(family, monkeypatch):
     model, done = lora_model(family), []
     scores = gramtorch.token_scores(model, DOCS, QUERY, progress=done.append)
     assert max(done) > 1
-    monkeypatch.setattr("gramtorch.job.tokens._has_forward_mode", lambda *arguments: False)
+    monkeypatch.setattr("gramtorch.analysis.tokens._has_forward_mode", lambda *arguments: False)
     assert error(torch.cat(scores), torch.cat(gramtorch.token_scores(model, DOCS, QUERY))) < 1e-5
 
 

@@ -109,7 +109,7 @@ def test_a_large_gram_is_never_held_whole(tmp_path):
 )
 def test_attentions_square_counts(attention, fused, fits, monkeypatch):
     if not fused:
-        monkeypatch.setattr("gramtorch.passes.route.fused_layers", lambda model: None)
+        monkeypatch.setattr("gramtorch.passes.route.backend_for", lambda like: "reference")
     model = base_model(num_hidden_layers=1, max_position_embeddings=4096)
     model.set_attn_implementation(attention)
     model, docs = with_lora(model), documents([4096])

@@ -93,4 +93,4 @@ def test_logits_that_the_model_changes(change, fused, routes):
 
     model.base_model.model.forward = forward
     assert error(gramtorch.gram(model, DOCS), loop_gram(model, DOCS)) < 1e-5
-    assert (routes[0].head is not None) == fused
+    assert routes[0].takes("head") == fused

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gramtorch
-from gramtorch.passes import budget, prefixes, projection
+from gramtorch.passes import budget
+from gramtorch.shortcuts import interface, prefixes
 from tests.support.layers import error
 from tests.support.models import base_model, documents, loop_gram, lora_model, with_lora
 
@@ -30,9 +31,9 @@ def small_batches(monkeypatch):
 @pytest.fixture
 def rows(monkeypatch):
     """The rows of each product of the layers, in the forward and the backward pass."""
-    seen, affines = [], projection.affines
+    seen, affines = [], interface.affines
     record = lambda sums: seen.append(len(sums[0].layers[0][0])) or affines(sums)  # noqa: E731
-    monkeypatch.setattr(projection, "affines", record)
+    monkeypatch.setattr(interface, "affines", record)
     return seen
 
 
@@ -120,7 +121,7 @@ def test_the_zero_half_of_a_fresh_adapter_takes_no_room(partly, tmp_path):
 def test_a_fresh_adapter_gives_what_it_does_with_no_shortcut(options, monkeypatch):
     model, docs = fresh_model(), documents()
     found = gramtorch.gram(model, docs, **options)
-    monkeypatch.setattr("gramtorch.passes.taps.Taps.idle_factors", lambda self: set())
+    monkeypatch.setattr("gramtorch.shortcuts.fresh.FreshAdapters.applying", lambda scope: None)
     assert error(found, gramtorch.gram(model, docs, **options)) < 1e-4
 
 

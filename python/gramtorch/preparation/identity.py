@@ -1,20 +1,21 @@
 """What a job's results depend on, so that a store from other inputs is refused."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gramkernels.layers import compute_dtype
+from gramtorch.compat import peft
 from gramtorch.data.documents import Document
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
-from gramtorch.job.fingerprints import fingerprints, is_versioned
-from gramtorch.models import peft
-from gramtorch.passes.engine import Engine
-from gramtorch.passes.gradients import Products
+from gramtorch.passes.gradients import squared_norms
 from gramtorch.passes.route import Route
+from gramtorch.preparation.engine import Engine
+from gramtorch.preparation.fingerprints import fingerprints, is_versioned
 
 _PROBES = 2
 
@@ -22,15 +23,18 @@ _PROBES = 2
 def settings(engine: Engine) -> dict[str, Any]:
     """Return hashes and settings that identify the weights and the loss."""
     model, own = engine.model, engine.loss.settings
-    state = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
-    scales = [pair.scale for pair in peft.lora_pairs(model)]
+
+    def weights() -> str:
+        state = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
+        return digest(state, [pair.scale for pair in peft.lora_pairs(model)])
+
     found = {
-        "weights": digest(state, scales),
+        "weights": engine.findings.recall("digest", weights),
         "trainable parameters": digest(
             {}, [b.name for b in engine.schema if b.param not in engine.schema.idle]
         ),
         "matmul type": str(compute_dtype(engine.schema.like)),
-        "reduction": "loss_fn" if own.loss_fn else own.reduction,
+        "reduction": "loss_fn" if own.loss_fn else own.reduction or "mean",
     }
     if any(doc.task == "preference" for doc in engine.docs + (engine.queries or [])):
         return found | {"beta": own.dpo_beta}
@@ -42,7 +46,9 @@ def of_code(engine: Engine) -> dict[str, Any]:
     shortest = min(engine.docs, key=lambda doc: doc.size)
     docs = [shortest, *(engine.queries or [])[: bool(engine.loss.settings.query_loss_fn)]]
     functions = {name: engine.loss.user_loss(name) for name in ("loss_fn", "query_loss_fn")}
-    return fingerprints(engine.model, functions, lambda: engine.losses(docs))
+    find = partial(fingerprints, engine.model, functions, lambda: engine.losses(docs))
+    # A function may reach values outside the model, which can change at any time.
+    return find() if any(functions.values()) else engine.findings.recall("code", find)
 
 
 def of_documents(docs: Sequence[Document]) -> str:
@@ -82,11 +88,11 @@ def claim_or_verify(
 
 
 def _probe_values(engine: Engine, docs: Sequence[Document]) -> Tensor:
-    products, rows = Products(engine.schema, {}, lambda block: ""), []
+    rows = []
     for doc in docs:
         route = engine.routes.get(doc.form) or Route("autograd", engine.loss)
         outcome = route.run(engine.schema, [doc], engine.schema.allocate(1))
-        norm = products.squared_norms(outcome.gradients).sqrt()
+        norm = squared_norms(outcome.gradients).sqrt()
         rows.append(torch.cat([outcome.losses.cpu().double(), norm.cpu().double()]))
         if not rows[-1].isfinite().all():
             raise doc.error(

@@ -13,10 +13,21 @@ from gramkernels.memory import to_device
 from gramtorch.data.documents import Document
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
-from gramtorch.job.transfers import Transfers
 from gramtorch.passes.gradients import Factors, Gradients, Part, Schema
+from gramtorch.sources.transfers import Transfers
 
 PREFIX = "features-"
+
+
+def listed_in(folder: Folder, name: str, *, check: bool) -> list[str]:
+    """Return the ids of the documents in a shard's file. `check` reads it for its checksum."""
+    return folder.get(name, check=check)[1]["documents"]
+
+
+def places_in(folder: Folder) -> dict[str, tuple[str, int]]:
+    """Return the shard and the row of each document's features, by the document's id."""
+    lists = ((name, listed_in(folder, name, check=False)) for name in folder.names(PREFIX))
+    return {key: (name, row) for name, keys in lists for row, key in enumerate(keys)}
 
 
 def gradients_in(shard: Mapping[str, Tensor], schema: Schema, docs: Sequence[Any]) -> Gradients:

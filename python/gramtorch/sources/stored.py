@@ -1,34 +1,58 @@
 """Features that are read from an index's shards, so that only queries pass through the model."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from gramtorch.data.documents import Document
 from gramtorch.files.folder import Folder
-from gramtorch.job import shards
-from gramtorch.job.features import Features
-from gramtorch.job.index import Index
-from gramtorch.job.options import JobSettings
-from gramtorch.passes.engine import Engine
+from gramtorch.options import JobSettings
+from gramtorch.passes.budget import Budget
 from gramtorch.passes.gradients import Factors, Gradients
+from gramtorch.preconditioners.frozen import Preconditioner
+from gramtorch.preparation.engine import Engine
+from gramtorch.sources import shards
+from gramtorch.sources.features import Features
+from gramtorch.sources.live import Source
 
 
-def places_in(folder: Folder) -> dict[str, tuple[str, int]]:
-    """Return the shard and the row of each document's features, by the document's key."""
-    return {
-        key: (name, row)
-        for name in folder.names(shards.PREFIX)
-        for row, key in enumerate(folder.get(name, check=False)[1]["documents"])
-    }
+class StoredSource(Source):
+    """The features in a folder's shards. `contents` stands for the documents that it has."""
+
+    stored = True
+
+    def __init__(
+        self, live: Source, folder: Folder, sketch: str | None, contents: Hashable
+    ) -> None:
+        super().__init__(live.engine, live.precond, live.settings)
+        self._folder, self._sketch, self._contents = folder, sketch, contents
+
+    def features(self, budget: Budget, *_: Any, **__: Any) -> Features:
+        engine, folder = self.engine.within(budget), self._folder
+        assert not isinstance(self.precond, str)
+        # A repair of the index changes its shards, and leaves its contents as they are.
+        find = partial(shards.places_in, folder)
+        places = engine.ranks.on_first(
+            lambda: engine.findings.recall((self._contents, *folder.names(shards.PREFIX)), find)
+        )
+        found = StoredFeatures(engine, self.precond, self.settings, folder, places)
+        folder.compare({"the projection": self._sketch}, {"the projection": found.sketch_key})
+        return found
 
 
 class StoredFeatures(Features):
-    def __init__(self, engine: Engine, index: Index, settings: JobSettings) -> None:
-        super().__init__(engine, index.precond, settings)
-        self._folder = folder = index.folder
-        folder.compare({"the projection": index.sketch_key}, {"the projection": self.sketch_key})
-        self._places = engine.ranks.on_first(lambda: places_in(folder))
+    def __init__(
+        self,
+        engine: Engine,
+        precond: Preconditioner,
+        settings: JobSettings,
+        folder: Folder,
+        places: Mapping[str, tuple[str, int]],
+    ) -> None:
+        super().__init__(engine, precond, settings)
+        self._folder, self._places = folder, places
         if lost := [doc for doc in engine.docs if doc.key not in self._places]:
             raise ValueError(
                 f"index: {folder.path} is damaged: the gradients of {len(lost)} documents are "
@@ -55,7 +79,11 @@ class StoredFeatures(Features):
             return
         like, step = self.schema.like.new_empty(0, dtype=self.schema.dtype), self._step
         for name, own in self._by_shard(docs).items():
-            tensors, facts = self._folder.get(name)
+            stamp = (found := self._folder.file(name).stat()).st_ino, found.st_ctime_ns
+            self.engine.findings.recall(
+                (name, stamp), partial(shards.listed_in, self._folder, name, check=True)
+            )
+            tensors, facts = self._folder.get(name, check=False)
             shard = shards.gradients_in(tensors, self.schema, facts["documents"])
             for start in range(0, len(own), step):
                 rows = [self._places[doc.key][1] for doc in own[start : start + step]]

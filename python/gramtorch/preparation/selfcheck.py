@@ -6,7 +6,6 @@ documents.
 """
 
 import math
-import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -22,17 +21,17 @@ from gramkernels import LinearSignals, SlowPathWarning
 from gramkernels.layers import allows_tf32
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
-from gramtorch.models import structure
-from gramtorch.models.patching import forwards, in_gradient_mode
-from gramtorch.models.precision import at_precision
+from gramtorch.models import layers, structure
+from gramtorch.models.patching import forwards, hooks, in_gradient_mode
+from gramtorch.models.precision import at_precision, float32_copies
 from gramtorch.passes import attribution
+from gramtorch.passes.calling import Caller
 from gramtorch.passes.gradients import Gradients, Products, Schema, formed
-from gramtorch.passes.head import HeadError, find_head
 from gramtorch.passes.losses import Loss, LossShapeError
 from gramtorch.passes.own_loss import InseparableError
-from gramtorch.passes.prefixes import Prefix
-from gramtorch.passes.probes import probe_documents
-from gramtorch.passes.route import Outcome, Route, candidate_routes
+from gramtorch.passes.route import Outcome, Route, candidate_routes, warn_slow
+from gramtorch.preparation.probes import probe_documents
+from gramtorch.shortcuts.interface import Setup, ShortcutError
 
 _GENERALISATIONS = 6
 _TOLERANCE, _SLICE = 2e-4, 4096
@@ -73,22 +72,14 @@ def choose_route(loss: Loss, params: dict[str, Tensor], docs: Sequence[Document]
     else:
         chosen = general
     if failures:
-        warnings.warn(
-            f"The self-check failed for a fast path ({'; '.join(failures)}). Taking a more general "
-            f"path, which is exact but slower: {_describe(chosen)}.",
-            SlowPathWarning,
-            stacklevel=2,
+        warn_slow(
+            f"The self-check failed for a fast path ({'; '.join(failures)})", _describe(chosen)
         )
     return chosen
 
 
-def assumed_route(loss: Loss, params: dict[str, Tensor], docs: Sequence[Document]) -> Route:
-    """Return the route that the check would try first, for a plan of a model with no weights."""
-    return next(candidate_routes(loss, docs[0].task))
-
-
 def _describe(route: Route) -> str:
-    return _DESCRIPTIONS[route.name] + ("" if route.fused is None else " with fused layers")
+    return _DESCRIPTIONS[route.name] + " with fused layers" * route.fast
 
 
 class _Probe:
@@ -114,7 +105,7 @@ class _Probe:
         # A loss that cannot take a batch at all is tried one document at a time.
         with attribution.watching_outputs(loss.model, count) as reached, suppress(Exception):
             with loss.whole.watching(lambda layer, x: lambda dy: None):
-                own = loss(Batch(self._docs, packed=False), {})[1]
+                own = loss(Setup(Batch(self._docs, packed=False)))[1]
             if loss.whole:
                 own.backward()
             else:
@@ -132,17 +123,13 @@ class _Probe:
         """Return the route, made more general where this model needs it, or raise if it fails."""
         docs, own = (self._docs, 1) if route.batched else (self._docs[1:2], 0)
         for _ in range(_GENERALISATIONS):
-            plain = docs[0].opening is not None  # The probe then shares its first two tokens.
-            prefix = Prefix(docs[0].fields["input_ids"][:2]) if plain else None
             schema = route.schema(self._params, self._mean_length)
             try:
-                outcome = route.run(
-                    schema, docs, schema.allocate(len(docs)), only=own, prefix=prefix
-                )
-            except (HeadError, RuntimeError, IndexError):
-                if route.head is None:
+                outcome = route.run(schema, docs, schema.allocate(len(docs)), only=own, shared={})
+            except (ShortcutError, RuntimeError, IndexError):
+                if not route.takes("head"):
                     raise
-                route = replace(route, head=None)
+                route = route.without("head")  # The model may do more to its logits.
                 continue
             if outcome.attributed:
                 _check_kernels(outcome)
@@ -153,13 +140,13 @@ class _Probe:
             )
             if taps is None:
                 break
-            route = replace(route, taps=taps)
+            route = replace(route, taps=taps).with_shortcuts(self._task, map(type, route.shortcuts))
         raise _MismatchError("a trainable parameter's uses cannot be told apart by document")
 
     def _autograd(self) -> Outcome:
-        route, head = Route("autograd", self._loss), find_head(self._loss.model)
-        sliced = head and self._loss.rounding < 1e-5 and not head.transposed
-        with forwards({head.module: partial(_in_slices, head.layer)} if head and sliced else {}):
+        route, head = Route("autograd", self._loss), layers.frozen_head(self._loss.model)
+        sliced = head is not None and self._loss.rounding < 1e-5 and not structure.is_conv1d(head)
+        with forwards({head: partial(_in_slices, head)} if sliced else {}):
             return route.run(self._plain, self._docs[1:2], self._plain.allocate(1))
 
     def _compare(self, found: Gradients, own: int, route: Route) -> None:
@@ -182,18 +169,14 @@ class _Probe:
         model, old = self._loss.model, self._loss
         with ExitStack() as stack:
             try:
-                stack.enter_context(at_precision(model, "float32"))
+                stack.enter_context(at_precision(model, float32_copies(model)))
             except ValueError:
                 return False
-            loss = Loss(model, old.settings)
+            stack.enter_context(in_gradient_mode(model))
+            loss = Loss(Caller(model), old.settings)
             loss.whole, params = old.whole, old.whole.params or structure.trainable(model)
-            stack.enter_context(in_gradient_mode(model, params.values()))
-            kind = route.name, route.fused is None
-            same = next(
-                own
-                for own in candidate_routes(loss, self._task)
-                if (own.name, own.fused is None) == kind
-            )
+            routes = candidate_routes(loss, self._task)
+            same = next(own for own in routes if (own.name, own.fast) == (route.name, route.fast))
             _Probe(loss, params, self._given).verify(same)
         return True
 
@@ -225,10 +208,8 @@ class _Probe:
             noise = torch.randn(output.shape, generator=generator, device="cpu").to(output)
             return output + output.detach() * noise * self._loss.rounding
 
-        with ExitStack() as stack:
-            for module in self._loss.model.modules():
-                if any(True for _ in module.parameters(recurse=False)):
-                    stack.enter_context(module.register_forward_hook(shake))
+        owners = (m for m in self._loss.model.modules() if [*m.parameters(recurse=False)])
+        with hooks(dict.fromkeys(owners, shake)):
             return self._gap(self._autograd().gradients, 0)
 
 

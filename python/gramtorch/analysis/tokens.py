@@ -9,25 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from gramtorch.data.batches import Batch, group
-from gramtorch.data.documents import Docs, Document
-from gramtorch.data.fields import IGNORED
+from gramtorch.data.documents import Docs, Document, by_form
+from gramtorch.data.fields import IGNORED, TOKEN_TASKS
 from gramtorch.job import results
 from gramtorch.job.checkpoints import summed
-from gramtorch.job.features import Features
-from gramtorch.job.options import GradientOptions, JobSettings
 from gramtorch.job.run import open_job
 from gramtorch.models import structure
+from gramtorch.options import GradientOptions, JobSettings
 from gramtorch.passes import tangents
 from gramtorch.passes.budget import Needs
-from gramtorch.passes.engine import Engine, by_form
 from gramtorch.passes.footprint import Footprint
 from gramtorch.passes.gradients import formed
-from gramtorch.passes.losses import TOKEN_TASKS
 from gramtorch.passes.positions import by_position
-from gramtorch.passes.probes import probe_documents
 from gramtorch.passes.route import Route
 from gramtorch.passes.token_losses import counts_of, targets_of
 from gramtorch.preconditioners import fit, needs_of
+from gramtorch.preparation.engine import Engine
+from gramtorch.preparation.probes import probe_documents
+from gramtorch.shortcuts.interface import Setup
+from gramtorch.sources.features import Features
 
 
 def token_scores(
@@ -63,11 +63,11 @@ def scores_for(
         engine, found = job.engine, list[Tensor]()
         budget = engine.budget.refitted(_twice_differentiated(engine))
         largest = max(map(engine.schema.nbytes, engine.queries or []))
-        budget = budget.providing(needs_of(engine, job.source))
+        budget = budget.providing(needs_of(engine, job.source.precond))
         engine = engine.within(budget.providing(Needs("the query's gradient", 4 * largest)))
         plain = replace(job.settings, cosine=False, project=None)
-        features = Features(engine, fit(engine, job.source), plain)
-        norms = _norms(features, engine.docs + (engine.queries or [])) if plain.traces else {}
+        features = Features(engine, fit(engine, job.source.precond), plain)
+        norms = _norms(features, engine.docs + (engine.queries or [])) if engine.loss.whole else {}
         for query, rows in zip(engine.queries or [], wanted, strict=True):
             chosen, scores = [engine.docs[row] for row in rows], dict[Document, Tensor]()
             direction = _direction(features, query)
@@ -151,7 +151,10 @@ def _has_token_losses(engine: Engine, docs: Sequence[Document]) -> bool:
         return False
     batch = Batch([doc], packed=False)
     with torch.no_grad():
-        own, summed = loss(batch, {}, own=True), loss.combine(batch, loss.by_token(batch, {}), None)
+        own, summed = (
+            loss(Setup(batch), own=True),
+            loss.combine(batch, loss.by_token(Setup(batch)), None),
+        )
     summed = loss.weighted(batch, summed)
     return torch.allclose(own.to(summed), summed, rtol=max(1e-5, 4 * loss.rounding), atol=0)
 
@@ -172,7 +175,7 @@ def _by_label(
 ) -> Iterator[tuple[Document, Tensor]]:
     """Yield the derivative along `direction` of each labelled token's part of the loss."""
     loss, batch = route.loss, Batch(docs, packed=False)
-    reference, (losses, derivatives) = loss.reference(batch, {}), way(route, batch, direction)
+    reference, (losses, derivatives) = loss.reference(Setup(batch)), way(route, batch, direction)
     leaves = losses.detach().requires_grad_()
     total = loss.weighted(batch, loss.combine(batch, leaves, reference))
     (shares,) = torch.autograd.grad(total.sum(), leaves)

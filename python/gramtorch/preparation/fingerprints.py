@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gramtorch.compat.transformers import attention_of
 from gramtorch.files.digests import digest
 from gramtorch.models import structure
 
@@ -87,7 +88,7 @@ def _of_model(model: nn.Module, seen: dict[int, Any]) -> Facts:
             if not key.startswith(("_", "output_", "return_")) and key not in _IDLE:
                 yield f"config/{key}", repr(value)
         if structure.setting(model, "attn_logit_softcapping"):
-            yield "config/ignores the cap", config._attn_implementation == "sdpa"
+            yield "config/ignores the cap", attention_of(config) == "sdpa"
 
 
 def _is_library(thing: Any) -> bool:

@@ -1,20 +1,20 @@
 """The model's own probability of each document's labels."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gramtorch.data.batches import Batch
 from gramtorch.data.documents import Document
-from gramtorch.passes.engine import Engine
-from gramtorch.passes.linear import LinearTap
 from gramtorch.passes.losses import Loss
 from gramtorch.passes.options import Settings
 from gramtorch.passes.own_loss import has_probability
 from gramtorch.passes.preferences import LOSSES, Pair
 from gramtorch.passes.token_losses import counts_of, targets_of
+from gramtorch.preparation.engine import Engine
+from gramtorch.shortcuts.interface import Setup
 
 
 class Probabilities(NamedTuple):
@@ -28,17 +28,10 @@ class Probabilities(NamedTuple):
 class _Surprise(Loss):
     """The negative log probability, whatever else the model's own loss has in it."""
 
-    def __call__(
-        self,
-        batch: Batch,
-        arguments: Mapping[str, Any],
-        fused_head: LinearTap | None = None,
-        *,
-        own: bool = False,
-    ) -> Tensor:
-        if batch.task == "model" and self.caller.interface.labels_tokens:
-            return self.combine(batch, self.by_token(batch, {}), None)
-        return super().__call__(batch, arguments, fused_head)
+    def __call__(self, setup: Setup, *, own: bool = False) -> Tensor:
+        if setup.batch.task == "model" and self.caller.interface.labels_tokens:
+            return self.combine(setup.batch, self.by_token(Setup(setup.batch)), None)
+        return super().__call__(setup)
 
     def weighted(self, batch: Batch, losses: Tensor) -> Tensor:
         return losses
@@ -51,7 +44,8 @@ def probabilities(engine: Engine, docs: Sequence[Document]) -> Probabilities:
     """It takes a forward pass over the documents."""
     own = engine.loss.settings
     loss = _Surprise(
-        engine.model, Settings(loss_fn=own.loss_fn, query_loss_fn=own.query_loss_fn, beta=own.beta)
+        engine.loss.caller,
+        Settings(loss_fn=own.loss_fn, query_loss_fn=own.query_loss_fn, beta=own.beta),
     )
     like = engine.schema.like.new_empty(0, dtype=engine.schema.dtype)
     counts, choices = like.new_tensor([_labels(loss, doc) for doc in docs]).T

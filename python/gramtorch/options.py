@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from gramtorch.models import peft
+from gramtorch.compat import peft
 from gramtorch.passes.gradients import Block
 from gramtorch.passes.options import LossFn, PassOptions, Settings, check_choice
 from gramtorch.preconditioners import PrecondSource
@@ -107,40 +107,42 @@ class JobOptions(GradientOptions, IndexOptions, total=False):
 
 @dataclass(frozen=True)
 class JobSettings(Settings):
-    """`JobOptions` and `by`, checked and with their defaults."""
+    """`JobOptions` and `by`, checked."""
 
-    score: str = "step"
-    precond: PrecondSource = "identity"
+    precond: PrecondSource | None = None
     checkpoints: Folders | None = None
     distributed: bool = True
     timeout: float = 600.0
     store: str | os.PathLike[str] | None = None
-    cosine: bool = False
+    cosine: bool | None = None
     storage: str | None = None
     project: int | None = None
-    seed: int = 0
+    seed: int | None = None
     by: str | None = None
 
-    @classmethod
-    def of(cls, function: str, accepted: type, options: Mapping[str, Any]) -> Self:
-        """The tracing score is a cosine under a preconditioner of its own."""
-        settings = super().of(function, accepted, options)
-        if not settings.traces:
-            return settings
-        if options.get("cosine") is False or settings.checkpoints is not None:
-            name = "cosine" if settings.checkpoints is None else "checkpoints"
+    def settled(self) -> Self:
+        """Return these settings with a default for each option that an index could have set."""
+        own = self.scoring.precond
+        if own and (self.cosine is False or self.checkpoints is not None):
+            name = "cosine" if self.checkpoints is None else "checkpoints"
             raise ValueError(
-                f"{name}: expected none with the score 'trace', which is a cosine at one set of "
-                "weights. Leave it out, or take the score 'step'."
+                f"{name}: expected none with the score {self.score!r}, which is a cosine at one "
+                "set of weights. Leave it out, or take the score 'step'."
             )
-        return replace(settings, cosine=True, precond=options.get("precond", "trace"))
+        return replace(
+            self,
+            score=self.score or "step",
+            reduction=self.reduction or "mean",
+            precond=(own or "identity") if self.precond is None else self.precond,
+            cosine=bool(own or self.cosine),
+            seed=self.seed or 0,
+        )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("score", self.score, "step", "trace")
         check_choice("by", self.by, "module", "layer", None)
         check_choice("storage", self.storage, "bfloat16", None)
-        check_choice("cosine", self.cosine, True, False)
+        check_choice("cosine", self.cosine, True, False, None)
         check_choice("distributed", self.distributed, True, False)
         if not 0 < self.timeout < math.inf:
             raise ValueError(f"timeout: expected a positive number of seconds, got {self.timeout}")
@@ -152,10 +154,6 @@ class JobSettings(Settings):
             )
         if self.project and self.by:
             raise ValueError("by: expected None with `project`, which mixes the parameters")
-
-    @property
-    def traces(self) -> bool:
-        return self.score == "trace"
 
     def part_of(self, block: Block) -> str:
         """Return the key of the result that a parameter adds to. With no `by` there is one, ""."""

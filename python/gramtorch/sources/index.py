@@ -3,23 +3,27 @@
 import bisect
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import nn
 
 from gramtorch.data import archive, documents
-from gramtorch.data.documents import Document, Picked
+from gramtorch.data.documents import Document
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
 from gramtorch.files.tensorfile import Format
-from gramtorch.job import identity
-from gramtorch.job.options import JobSettings
-from gramtorch.passes.engine import Engine, Layout
+from gramtorch.options import JobSettings
 from gramtorch.preconditioners import resolve
 from gramtorch.preconditioners.frozen import Preconditioner
+from gramtorch.preparation import identity
+from gramtorch.preparation.engine import Engine, Layout
+from gramtorch.preparation.model import Findings
+from gramtorch.sources.corpus import Corpus
+from gramtorch.sources.live import Source
+from gramtorch.sources.stored import StoredSource
 
 FORMAT = Format("gramkernels.index", 1)
 CONTENTS, PRECONDITIONER = "contents", "frozen"
@@ -30,7 +34,7 @@ FIXED = "score", "reduction", "beta", "precision", "cosine", "storage", "project
 _CACHED_BYTES, _DOC_BYTES = 96 << 20, 2000
 
 
-class Index(Picked):
+class Index(Corpus):
     """A folder that `build_index` has made. It stands wherever `docs` does.
 
     A job on it takes the options that it was built with, and refuses other weights. Opening and
@@ -57,8 +61,12 @@ class Index(Picked):
         self.keys: list[str] = contents["keys"]
         self.files: list[tuple[str, int]] = contents["files"]
         self.sketch_key: str | None = contents["sketch"]
-        #: Whether jobs read its features, or compute them again from its documents.
-        self.stored = True
+        self.score, self.is_part = self.options["score"], True
+        self._changes: dict[str, Any] = {}  # of the options, in a `part`
+        self._identity = (
+            str(self.folder.path.resolve()),
+            digest(manifest[0], [manifest[1], self.files]),
+        )
         self._starts = [0, *itertools.accumulate(count for _, count in self.files)]
         self._unpacked: dict[str, tuple[list[dict[str, Any]], int]] = {}  # the latest read last
         super().__init__(self._document, range(len(self.keys)))
@@ -70,7 +78,7 @@ class Index(Picked):
         return (
             Index,
             (self.folder.path,),
-            {k: vars(self)[k] for k in ("_rows", "stored", "options")},
+            {k: vars(self)[k] for k in ("_rows", "_changes")},
         )
 
     @cached_property
@@ -79,33 +87,48 @@ class Index(Picked):
         return frozen_in(self.folder)
 
     @property
-    def documents(self) -> Picked:
-        """Its documents alone, for a job with other weights or options."""
-        return Picked(self._document, self._rows)
+    def key(self) -> Hashable:  # type: ignore[override]
+        """The names of its files are hashes of their documents."""
+        rows = self._rows if isinstance(self._rows, range) else tuple(self._rows)
+        return tuple(map(tuple, self.files)), rows
 
-    def exactly(self, rows: Sequence[int], **changes: Any) -> "Index":
-        """Return a view of some documents. Features that are not exact are computed again."""
+    @property
+    def documents(self) -> Corpus:
+        return Corpus(self._document, self._rows)
+
+    def part(self, rows: Sequence[int], **changes: Any) -> "Index":
         view = object.__new__(Index)
         vars(view).update(vars(self), _rows=[self._rows[row] for row in rows])
-        view.options = self.options | {"storage": None, "project": None} | changes
-        view.stored = self.stored and view.options == self.options
+        view._changes = self._changes | {"storage": None, "project": None} | changes
         return view
 
-    def adopt(self, model: nn.Module, settings: JobSettings) -> JobSettings:
+    def settle(self, model: nn.Module, settings: JobSettings) -> JobSettings:
         """Return the settings with the index's own options. Other values of those are refused."""
         if settings.store is not None:
             raise ValueError("store: expected none with an index, which has the gradients already")
-        names = [name for name in FIXED if name in settings.given]
-        names = [name for name in names if name != "seed" or self.options["project"]]
-        self.folder.compare(self.options, {name: getattr(settings, name) for name in names})
-        if "precond" in settings.given:
-            source, own = resolve(model, settings.precond), self.precond
-            if isinstance(source, str):
-                self.folder.compare({"precond": own.kind}, {"precond": source})
-            elif digest(source.tensors()) != digest(own.tensors()):
+        given = {name: own for name in FIXED if (own := getattr(settings, name)) is not None}
+        if not self.options["project"]:
+            given.pop("seed", None)
+        self.folder.compare(self.options, given)
+        if settings.precond is not None and settings.precond is not self.precond:
+            if isinstance(source := resolve(model, settings.precond), str):
+                self.folder.compare({"precond": self.precond.kind}, {"precond": source})
+            elif digest(source.tensors()) != digest(self.precond.tensors()):
                 raise self.folder.refusal("precond changed")
-        own_options: Any = self.options | ({"truncate": True} if settings.truncate else {})
-        return replace(settings.for_part(), **own_options, precond=self.precond)
+        options: Any = (
+            self.options | self._changes | ({"truncate": True} if settings.truncate else {})
+        )
+        return replace(settings, **options, precond=self.precond)
+
+    def source(self, live: Source, estimates: bool) -> Source:
+        """Sketches that the user has not asked for serve only a caller that takes `estimates`."""
+        engine, settings = live.engine, live.settings
+        engine.ranks.on_first(partial(self.verify, engine))
+        if settings.scoring.index_options and settings.project and not estimates:
+            return live.exactly(range(len(self)))
+        if self.options | self._changes != self.options:
+            return live
+        return StoredSource(live, self.folder, self.sketch_key, self._identity)
 
     def verify(self, engine: Engine) -> None:
         """Refuse other weights, another configuration or another loss."""
@@ -114,7 +137,10 @@ class Index(Picked):
             doc = self._document(self.keys.index(key))
             return documents.read("docs", [doc], engine.loss.rules("docs"))[0]
 
-        identity.claim_or_verify(self.folder, engine, key_of(engine), find)
+        key = key_of(engine)
+        check = partial(identity.claim_or_verify, self.folder, engine, key, find)
+        findings = Findings() if engine.loss.settings.loss_fn else engine.findings
+        findings.recall((self._identity, *key.values()), check)
 
     def _document(self, row: int) -> Mapping[str, Any]:
         number = bisect.bisect(self._starts, row) - 1

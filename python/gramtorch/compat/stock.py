@@ -1,7 +1,6 @@
 """Recognises the layers that transformers repeats, under other names, in most decoder families."""
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable
 from types import FunctionType
@@ -12,6 +11,7 @@ from torch import nn
 
 from gramkernels import use_backend
 from gramkernels.layers import ACTIVATIONS, rotate
+from gramtorch.compat import looked_up
 
 
 class Norm(NamedTuple):
@@ -23,9 +23,9 @@ class Norm(NamedTuple):
 def norm_of(module: Any) -> Norm | None:
     """Return the settings of an RMS norm over the last dimension, or None for any other module."""
     kind: Any = type(module)
-    if _is_like(kind, "llama", "LlamaRMSNorm"):
+    if _is_like(kind, "llama", "LlamaRMSNorm") and hasattr(module, "variance_epsilon"):
         return Norm(module.variance_epsilon, 0.0, True)
-    if _is_like(kind, "olmo2", "Olmo2RMSNorm"):
+    if _is_like(kind, "olmo2", "Olmo2RMSNorm") and hasattr(module, "variance_epsilon"):
         return Norm(module.variance_epsilon, 0.0, False)
     if _is_like(kind, "gemma", "GemmaRMSNorm") and _is_like(kind, "gemma", "GemmaRMSNorm", "_norm"):
         return Norm(module.eps, 1.0, False)
@@ -80,20 +80,11 @@ def rotary_of(kind: type[nn.Module]) -> Callable[..., Any] | None:
     return function if same else None
 
 
+@functools.cache
 def is_plain_eager(function: Any) -> bool:
     """Return whether an eager attention function is Llama's, or Gemma 2's, which adds a cap."""
     names = "llama", "gemma2"
-    return any(_same_code(function, _source(name).eager_attention_forward) for name in names)
-
-
-def same_closure(first: Any, second: Any) -> bool:
-    """Return whether two functions have one body and equal captured values."""
-    if isinstance(first, tuple) and isinstance(second, tuple):
-        return len(first) == len(second) and all(map(same_closure, first, second))
-    if not (isinstance(first, FunctionType) and isinstance(second, FunctionType)):
-        return type(first) is type(second) is int and first == second
-    cells = (tuple(c.cell_contents for c in f.__closure__ or ()) for f in (first, second))
-    return first.__code__ is second.__code__ and same_closure(*cells)
+    return any(_same_code(function, _stock(name, "eager_attention_forward")) for name in names)
 
 
 def _is_transformers(function: Any) -> bool:
@@ -106,14 +97,16 @@ def _is_like(kind: type, family: str, name: str, method: str = "forward") -> boo
     suits = name.endswith("MLP") == ("MLP" in kind.__name__)  # This spares imports.
     if not (suits and _is_transformers(own) and kind.__name__.endswith(("Norm", "MLP"))):
         return False
-    return _same_code(own, getattr(getattr(_source(family), name), method))
+    return _same_code(own, getattr(_stock(family, name), method, None))
 
 
-def _source(family: str) -> Any:
-    return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+def _stock(family: str, name: str) -> Any:
+    return looked_up(f"transformers.models.{family}.modeling_{family}", name)
 
 
 def _same_code(first: Any, second: Any) -> bool:
+    if not (inspect.isfunction(first) and inspect.isfunction(second)):
+        return False
     ours, theirs = first.__code__, second.__code__
     fields = "co_code", "co_names", "co_consts"
     same = all(getattr(ours, field) == getattr(theirs, field) for field in fields)

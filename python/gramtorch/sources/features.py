@@ -1,45 +1,20 @@
 """Gradients made ready to multiply: preconditioned, and normalised or projected on request."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gramtorch.data.documents import Document
-from gramtorch.job.options import JobSettings
-from gramtorch.job.sketches import CountSketch, Sketch, TwoSidedSketch
-from gramtorch.passes.engine import Engine
+from gramtorch.options import JobSettings
 from gramtorch.passes.gradients import Gradients, Products, Schema
 from gramtorch.preconditioners.frozen import Preconditioner
-
-
-class Tile(NamedTuple):
-    """A block of the result for each key of `by`. A `mirrored` one stands for its transpose too."""
-
-    rows: list[int]
-    cols: list[int]
-    parts: dict[str, Tensor]
-    mirrored: bool = False
-
-    @classmethod
-    def checked(
-        cls,
-        rows: Sequence[Document],
-        cols: Sequence[Document],
-        parts: dict[str, Tensor],
-        mirrored: bool,
-    ) -> "Tile":
-        for part in parts.values():
-            _check_range(part, rows)
-        return cls([doc.index for doc in rows], [doc.index for doc in cols], parts, mirrored)
-
-    def on_cpu(self) -> "Tile":
-        return self._replace(parts={name: part.cpu() for name, part in self.parts.items()})
+from gramtorch.preparation.engine import Engine
+from gramtorch.sources.sketches import CountSketch, Sketch, TwoSidedSketch
 
 
 def _kind_of_sketch(settings: JobSettings) -> type[Sketch]:
-    return TwoSidedSketch if settings.traces else CountSketch
+    return TwoSidedSketch if settings.scoring.layers else CountSketch
 
 
 def projected_schema(schema: Schema, settings: JobSettings) -> Schema:
@@ -67,7 +42,7 @@ class Features:
         self.products, self.sketch = self._whole, None
         if project is not None:
             kind, self.products = _kind_of_sketch(settings), Products(self.schema, {}, key)
-            self.sketch = kind(engine.schema, self.roots.diagonals, project, settings.seed)
+            self.sketch = kind(engine.schema, self.roots.diagonals, project, settings.seed or 0)
 
     @property
     def sketch_key(self) -> str | None:
@@ -99,7 +74,7 @@ class Features:
         self.roots.transform(gradients)
         if self._cosine:
             norms = self._whole.squared_norms(gradients).sqrt()
-            _check_range(norms[:, None], gradients.docs)
+            check_range(norms[:, None], gradients.docs)
             gradients.scale(torch.where(norms > 0, 1 / norms, 0))
         if self.sketch is None:
             return gradients
@@ -108,7 +83,7 @@ class Features:
         return Gradients(self.schema, gradients.docs, sums, {})
 
 
-def _check_range(block: Tensor, docs: Sequence[Document]) -> None:
+def check_range(block: Tensor, docs: Sequence[Document]) -> None:
     bad = (~block.isfinite()).sum(1)
     if bad.any():
         raise docs[int(bad.argmax())].error(

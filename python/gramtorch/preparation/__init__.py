@@ -1,0 +1,1 @@
+"""The prepared model: its patches, its self-check, its retries and its identity."""

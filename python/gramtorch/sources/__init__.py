@@ -1,0 +1,1 @@
+"""Sources of gradients, live or stored, each behind one `stream(docs)`."""
