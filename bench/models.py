@@ -47,14 +47,18 @@ SHAPES = {
 }
 
 
-def random_model(name: str, device: str, dtype: torch.dtype = torch.bfloat16) -> nn.Module:
+def random_model(
+    name: str, device: str, dtype: torch.dtype = torch.bfloat16, rank: int = 16
+) -> nn.Module:
     """Random weights in one of `SHAPES`, with an adapter."""
     kind, sizes, rest = SHAPES[name]
     settings = dict(zip(_SIZES + _HEADS, sizes, strict=True)) | rest
     config = transformers.AutoConfig.for_model(kind, max_position_embeddings=32768, **settings)
     torch.manual_seed(0)
     with torch.device(device):
-        return with_adapter(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype))
+        return with_adapter(
+            transformers.AutoModelForCausalLM.from_config(config, dtype=dtype), rank
+        )
 
 
 def random_documents(model: nn.Module, count: int, tokens: tuple[int, int]) -> Docs:

@@ -1,5 +1,6 @@
 """Checks of arguments. Each error names the argument, what was expected and what came."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -27,6 +28,11 @@ def require_tensors(**arguments: object) -> None:
             )
 
 
+def is_tracked(tensor: Tensor) -> bool:
+    """Return whether autograd may follow a tensor, backward or in forward mode."""
+    return tensor.requires_grad or forward_ad._current_level >= 0
+
+
 def check_memory(name: str, tensor: Tensor) -> None:
     """Require storage that holds all that the tensor's shape says, since kernels read addresses."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -51,7 +57,7 @@ def _reach(tensor: Tensor) -> int:
     """How many elements lie from its first to its last."""
     if tensor.is_contiguous():
         return tensor.numel()
-    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return 1 + int(math.sumprod(tensor.shape, strides := tensor.stride())) - sum(strides)
 
 
 def check_float(
@@ -88,8 +94,8 @@ def check_indices(
 
 
 def check_finite(name: str, tensor: Tensor) -> None:
-    # A finite sum proves it in one pass with no mask. An infinite one may be an overflow.
     """Raise an error that gives the place of the first NaN or infinity, if there is one."""
+    # A finite sum proves it in one pass with no mask. An infinite one may be an overflow.
     if not tensor.sum().isfinite():
         _reject_first(name, tensor, ~tensor.isfinite(), "finite values")
 

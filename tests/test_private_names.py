@@ -1,4 +1,4 @@
-"""The private and undocumented names of torch, transformers and PEFT that the source uses.
+"""The private and undocumented names of other libraries that the source uses.
 
 When a new release moves one, its test here fails by name. Search the source for that name.
 """
@@ -6,6 +6,7 @@ When a new release moves one, its test here fails by name. Search the source for
 import ast
 import operator
 import pkgutil
+import re
 from pathlib import Path
 
 import peft
@@ -28,11 +29,13 @@ IMPORTED = [
     "torch:cuda._sleep",
     "torch:Tensor._make_wrapper_subclass",
     "torch:ops.aten.mm.default._schema.is_mutable",
+    "torch:ops.aten._scaled_dot_product_attention_math",
     "torch:ops.mkldnn._linear_pointwise",
     "torch.autograd.forward_ad:_current_level",
     "torch.optim.adamw:adamw",
     "torch.utils._pytree:tree_map_only",
     "torch.utils.weak:WeakTensorKeyDictionary",
+    "transformers:PreTrainedModel._from_config",
     "transformers:Trainer.get_decay_parameter_names",
     "transformers.loss.loss_utils:ForCausalLMLoss",
     "transformers.loss.loss_utils:LOSS_MAPPING",
@@ -48,6 +51,10 @@ IMPORTED = [
     "transformers.models.olmo2.modeling_olmo2:Olmo2RMSNorm",
     "transformers.models.phi3.modeling_phi3:Phi3MLP",
     "transformers.pytorch_utils:Conv1D",
+    "transformers.utils.chat_template_utils:render_jinja_template",
+    "trl.chat_template_utils:get_training_chat_template",
+    "trl.data_utils:extract_prompt",
+    "trl.data_utils:prepare_multimodal_messages",
     "peft.tuners.lora.layer:Linear",
     "peft.tuners.lora.layer:LoraLayer",
     "peft.tuners.lora.layer:ParamWrapper",
@@ -69,7 +76,10 @@ ATTRIBUTES = {
         "_parameters _buffers _modules _non_persistent_buffers_set _forward_hooks "
         "_forward_pre_hooks _backward_hooks _backward_pre_hooks",
     ),
-    "torch.Tensor": (lambda: torch.ones(1), "_base _version _post_accumulate_grad_hooks"),
+    "torch.Tensor": (
+        lambda: torch.ones(1),
+        "_base _version _backward_hooks _post_accumulate_grad_hooks",
+    ),
     "a slice's autograd node": (
         lambda: torch.ones(2, requires_grad=True)[1:].grad_fn,
         "_saved_dim _saved_start",
@@ -140,3 +150,15 @@ def test_every_private_name_in_the_source_is_listed():
                     used.add(name)
     private = {name for name in used if name.isidentifier() and name[0] == "_" != name[1:2]}
     assert private - known == set()
+
+
+def test_only_compat_has_the_private_names_of_libraries_above_torch():
+    torchs = "torch.nn.Module", "torch.Tensor", "a slice's autograd node", "a compiled module"
+    names = {name.rpartition(":")[2].rpartition(".")[2] for name in IMPORTED if name[:5] != "torch"}
+    names |= {
+        n for owner, (_, own) in ATTRIBUTES.items() if owner not in torchs for n in own.split()
+    }
+    private = {name for name in [*names, *KEYWORDS] if name[0] == "_"} | {"lora_A", "lora_variant"}
+    for file in ROOT.glob("python/**/*.py"):
+        words = set(re.findall(r"\w+", file.read_text("utf-8")))
+        assert file.parent.name == "compat" or not words & private, file

@@ -78,7 +78,7 @@ def product(
     """Return x @ matrix.T + bias for a 2-D x, outside autograd. With `add`, add it there."""
     if kernels := own_kernel(x, (matrix, bias, add)):
         return own_products(kernels, [([(x, matrix.T)], bias, add)])[0]
-    matrix = matrix.to(x.dtype)
+    matrix = matrix if matrix.dtype is x.dtype else matrix.to(x.dtype)
     if ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() and matrix.numel():
         matrix = matrix if matrix.T.is_contiguous() else matrix.contiguous()
         y = _onednn()(

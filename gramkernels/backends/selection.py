@@ -43,9 +43,10 @@ def use_backend(name: str) -> Iterator[None]:
 
 def backend_for(tensor: Tensor) -> str:
     """Return the name of the back end that would run an op on `tensor`."""
-    if tensor.dtype == torch.float64:
+    if tensor.dtype is torch.float64:
         return "reference"
-    device, name = tensor.device.type, _chosen.get()
+    device = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
+    name = _chosen.get()
     default = _DEFAULTS.get(device, "reference")
     if name is None:
         if default != "reference" and (problem := missing(default)):

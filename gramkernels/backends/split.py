@@ -68,7 +68,7 @@ def multiply(
 
     `split` keeps the float16 terms of each input, for other layers that read it.
     """
-    if weight.largest is None or not len(x) or not (kernels := layer_kernels_for(x)):
+    if weight.largest is None or not x.shape[0] or not (kernels := layer_kernels_for(x)):
         return product(x, weight.matrix, bias, add)
     if (key := (id(x), weight.terms)) not in split:
         split[key] = _split_rows(kernels, x, weight.terms)

@@ -33,12 +33,12 @@ class Affine(NamedTuple):
 
 def affines(sums: Sequence[Affine]) -> list[Tensor]:
     """Return each sum, outside autograd. On a CPU they all take one launch."""
-    terms = [[*((x, w.matrix.T) for x, w in own.layers), *own.thin] for own in sums]
-    operands = [t for own in terms for term in own for t in term] + [own.bias for own in sums]
-    if kernels := own_kernel(terms[0][0][0], operands):
-        return own_products(
-            kernels, [(t, own.bias, None) for t, own in zip(terms, sums, strict=True)]
-        )
+    if own_kernel(like := sums[0].layers[0][0], ()):
+        terms = [[*((x, w.matrix.T) for x, w in own.layers), *own.thin] for own in sums]
+        operands = [t for own in terms for term in own for t in term] + [own.bias for own in sums]
+        if kernels := own_kernel(like, operands):
+            calls = [(t, own.bias, None) for t, own in zip(terms, sums, strict=True)]
+            return own_products(kernels, calls)
     results, split = [], dict[tuple[int, int], tuple[Tensor, Tensor]]()
     for layers, thin, bias in sums:
         total, first = None, layers[0][0]

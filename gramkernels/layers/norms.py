@@ -11,6 +11,7 @@ from gramkernels.backends.interface import RowKernels
 from gramkernels.backends.races import layer_serves
 from gramkernels.backends.selection import row_kernels_for
 from gramkernels.backends.trials import Rivals, samples
+from gramkernels.checks import is_tracked
 from gramkernels.memory import empty_like
 
 _WIDEST = 32768  # A row must fit one program's registers.
@@ -25,11 +26,12 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tens
         offset: 0 for Llama's norm, and 1 for Gemma's.
     """
     kernels = row_kernels_for(x)
-    fits = weight.shape == x.shape[-1:] and weight.device == x.device and len(weight) <= _WIDEST
+    fits = weight.shape == x.shape[-1:] and weight.device == x.device and x.shape[-1] <= _WIDEST
     if kernels and fits and x.numel() and not weight.requires_grad:
-        key = x.device, x.dtype, weight.dtype, len(weight)
+        key = x.device, x.dtype, weight.dtype, x.shape[-1]
         if layer_serves("The fused norm", key, partial(_rivals, kernels, *key), key[-1]):
-            return _Norm.apply(x, weight.contiguous(), eps, offset, kernels)
+            arguments = x, weight.contiguous(), eps, offset, kernels
+            return _Norm.apply(*arguments) if is_tracked(x) else _normed(*arguments)[1]
     return reference(x, weight, eps, offset)
 
 
@@ -39,18 +41,24 @@ def reference(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     return (normed * (offset + weight.to(precise.dtype))).to(x.dtype)
 
 
-class _Norm(torch.autograd.Function):
-    """Rows are taken in the order in which they lie, so transposed heads need no copy."""
+def _normed(
+    x: Tensor, weight: Tensor, eps: float, offset: float, kernels: RowKernels
+) -> tuple[Tensor, Tensor]:
+    """Return x as it was read, and the result. Transposed heads need no copy."""
+    out = empty_like(x)
+    if out.stride() != x.stride() or x.stride(-1) != 1:
+        x = x.contiguous()
+        out = empty_like(x)
+    kernels.rms_norm(x, weight, eps, offset, None, out)
+    return x, out
 
+
+class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float, kernels: RowKernels
     ) -> Tensor:
-        out = empty_like(x)
-        if out.stride() != x.stride() or x.stride(-1) != 1:
-            x = x.contiguous()
-            out = empty_like(x)
-        kernels.rms_norm(x, weight, eps, offset, None, out)
+        x, out = _normed(x, weight, eps, offset, kernels)
         ctx.save_for_backward(x, weight)
         ctx.settings = kernels, eps, offset
         return out

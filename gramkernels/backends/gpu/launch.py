@@ -58,7 +58,8 @@ class Launch:
     def __init__(
         self, name: str, like: Tensor, dtype: torch.dtype, tile: tiles.TileShape | None = None
     ) -> None:
-        self.name, self.device, self.chip = name, like.device, chip_of(like.device)
+        self.name, self.device = name, like.device
+        self.chip = chip_of(self.device)
         self.dtype = dtype if self.chip.has_bfloat16_units else torch.float32
         self.tile = tile or tiles.lookup(name, self.chip, half=self.dtype != torch.float32)
 

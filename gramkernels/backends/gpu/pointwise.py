@@ -1,5 +1,7 @@
 """RMS norms, rotary embeddings and gated activations, each in one pass, computed in float32."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -12,9 +14,12 @@ from gramkernels.backends.gpu.tiles import TileShape
 
 def _whole_rows(name: str, like: Tensor, width: int, entries: int) -> Launch:
     """A launch whose tiles span rows of `width`, and have about so many `entries`."""
-    cols = power_of_two(width)
-    tile = TileShape(max(entries // cols, 1), cols, 0, min(max(cols // 512, 4), 16), 1)
-    return Launch(name, like, torch.float32, tile)
+    return Launch(name, like, torch.float32, _spanning(power_of_two(width), entries))
+
+
+@functools.cache
+def _spanning(cols: int, entries: int) -> TileShape:
+    return TileShape(max(entries // cols, 1), cols, 0, min(max(cols // 512, 4), 16), 1)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -41,7 +46,7 @@ def rms_norm_kernel(
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float, offset: float, grad: Tensor | None, out: Tensor
 ) -> None:
-    width = len(weight)
+    width = weight.shape[0]
     plan, count = _whole_rows("rms_norm", x, width, 2048), x.numel() // width
     args = x, weight, grad, out, count, width, eps, offset
     plan(rms_norm_kernel, (cdiv(count, plan.tile.rows),), *args)

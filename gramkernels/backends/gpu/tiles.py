@@ -1,6 +1,7 @@
 """Launch parameters, as pure functions of the shape and the chip."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -8,7 +9,7 @@ class Chip:
     arch: str  # "sm_90", "gfx942", ...
     processors: int
 
-    @property
+    @cached_property
     def has_bfloat16_units(self) -> bool:
         """NVIDIA's chips before Ampere have none, and their 16-bit tiles would spill."""
         return not self.arch.startswith("sm_") or int(self.arch[3:]) >= 80
@@ -28,12 +29,12 @@ class TileShape:
 TILES = {
     "sweep16": (TileShape(16, 256, 32, 8), TileShape(16, 64, 16, 4)),
     "sweep32": (TileShape(32, 128, 64, 8), TileShape(32, 64, 16, 8)),
-    "sweep64": (TileShape(64, 128, 32, 8), TileShape(64, 64, 16, 8)),
-    "sweep128": (TileShape(128, 128, 32, 8), TileShape(64, 64, 16, 8)),
+    "sweep64": (TileShape(64, 128, 32, 8), TileShape(64, 64, 16, 8, 2)),
+    "sweep128": (TileShape(128, 128, 32, 8), TileShape(64, 64, 16, 8, 2)),
     "fused": (TileShape(16, 16, 16, 8, 2), TileShape(16, 16, 16, 16, 1)),
     "project16": (TileShape(64, 16, 64), TileShape(64, 16, 16)),
-    "project32": (TileShape(64, 32, 64), TileShape(64, 32, 16)),
-    "dot32": (TileShape(32, 32, 64), TileShape(32, 32, 32)),
+    "project32": (TileShape(64, 32, 32), TileShape(64, 32, 16)),
+    "dot32": (TileShape(32, 32, 64), TileShape(32, 32, 32, 4, 2)),
     "dot64": (TileShape(64, 64, 64, 8, 3), TileShape(64, 64, 16, 8)),
     "dot128": (TileShape(128, 128, 32, 8, 4), TileShape(64, 64, 16, 8)),
     "grouped16": (TileShape(16, 256, 32, 8), TileShape(16, 128, 16, 8)),
@@ -59,7 +60,7 @@ TILES = {
     "stack_gram64": (TileShape(64, 64, 16, 8, 1),) * 2,
     "stack32": (TileShape(32, 32, 16, 4, 1),) * 2,
     "stack128": (TileShape(16, 128, 16, 4, 1),) * 2,
-    "stack256": (TileShape(16, 256, 16, 8, 1),) * 2,
+    "stack256": (TileShape(16, 256, 16, 16, 1),) * 2,
     "reduce_few": (TileShape(32, 32, 1, 4, 1),) * 2,
     "reduce_many": (TileShape(4, 16, 16, 4, 1),) * 2,
 }

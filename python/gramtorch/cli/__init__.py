@@ -132,13 +132,17 @@ def query(
     outputs.check_ending(without, overwrite, outputs.DATA)
     from gramtorch.cli import asking, compute
 
-    files, options = asking.read(source, asked, scoring, checkpoints=checkpoints, store=store)
+    files, options = asking.read(source, asked, scoring, True, checkpoints=checkpoints, store=store)
     docs = files.records["docs"]
     count = min(5, len(docs)) if top is None else outputs.count_of(top, len(docs))
     if without is not None:
         outputs.check_rows(without, (record.row for record in docs))
+    targets = asking.Targets(out, report, without, overwrite)
     with compute.open_task(source, files, options) as task:
-        asking.query(task, count, pool, asking.Targets(out, report, without, overwrite))
+        if files.records["queries"]:
+            asking.query(task, count, pool, targets)
+        else:
+            asking.converse(task, files.for_queries, count, pool, targets)
 
 
 @app.command()

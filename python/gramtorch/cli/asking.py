@@ -1,6 +1,7 @@
 """The commands `index`, `query` and `select`."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +22,7 @@ from gramtorch.cli.inputs import Encoded
 from gramtorch.cli.options import Asking, Scoring, Source
 from gramtorch.cli.reading import Files
 from gramtorch.data import rows as layouts
-from gramtorch.data.documents import Picked
+from gramtorch.data.documents import DocumentError, Picked
 from gramtorch.data.encoding import Encoding
 from gramtorch.data.fields import IGNORED
 from gramtorch.job import results
@@ -40,11 +41,13 @@ class Targets(NamedTuple):
     overwrite: bool = False
 
 
-def read(source: Source, asked: Asking, scoring: Scoring, **more: Any) -> tuple[Files, Any]:
+def read(
+    source: Source, asked: Asking, scoring: Scoring, streams: bool = False, **more: Any
+) -> tuple[Files, Any]:
     """Return the rows, and the job's options. The score is "trace", unless an index has its own."""
     options = scoring.options(source, tracing=not records.index_in(source.docs), **more)
     own = asked.queries, asked.query_loss_on, asked.max_new_tokens
-    return reading.read(source, *own, options=options), options
+    return reading.read(source, *own, options=options, streams=streams), options
 
 
 def index(task: Task, folder: Path, encoding: Encoding, old: Any) -> None:
@@ -76,7 +79,42 @@ def _check_encoding(task: Task, old: Any, known: list[records.Record]) -> None:
                 )
 
 
-def query(task: Task, top: int, pooled: bool, files: Targets) -> None:
+def converse(task: Task, encoding: Encoding, top: int, pooled: bool, files: Targets) -> None:
+    """Answer each line of the standard input at once. Files and a pooled list follow the last."""
+    if task.ranks > 1 or task.options.get("store"):
+        raise ValueError("--queries: expected a file under torchrun or with --store, got -")
+    model, docs, queries, _, processor = task.inputs
+    settings, failed = JobSettings.of("query", JobOptions, task.options), 0
+    docs, tokenizer = results.reusable(docs, settings), getattr(processor, "tokenizer", processor)
+    terminal.say("Give one query a line: a text, or an object in JSON.")
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        if not line.strip():
+            continue
+        try:
+            record = records.typed(number, line, encoding)
+            asked = queries.encode(record)
+            found = explaining.find(model, docs, [asked], top, False, settings)
+        except ValueError as error:
+            if isinstance(error, DocumentError) and error.source == "queries":
+                error = ValueError(f"{record.place}: {error.problem}")
+            elif not str(error).startswith("standard input"):
+                raise
+            terminal.complain(error)
+            failed += 1
+            continue
+        settings = found.settings  # They keep an estimated preconditioner for the next query.
+        task.records["queries"].append(record)
+        queries.append(asked)
+        _Lists(task, found, tokenizer).show(len(queries) - 1)
+    if queries and (pooled or any(files[:3])):
+        query(task, top, pooled, files, shown=pooled)
+    if failed or not queries:
+        raise ValueError(
+            f"standard input: expected queries, got {f'{failed} bad lines' if failed else 'none'}"
+        )
+
+
+def query(task: Task, top: int, pooled: bool, files: Targets, *, shown: bool = True) -> None:
     model, docs, queries, facts, processor = task.inputs
     with task.watched() as options:
         settings = JobSettings.of("query", JobOptions, options)
@@ -86,7 +124,8 @@ def query(task: Task, top: int, pooled: bool, files: Targets) -> None:
         processor = processor or loading.load_processor(facts, images=False)
     lists = _Lists(task, found, getattr(processor, "tokenizer", processor))
     if task.first:
-        lists.show()
+        if shown:
+            lists.show()
         if files.out is not None:
             outputs.write_table(files.out, lists.columns, lists.rows(), files.overwrite)
             terminal.say(f"Saved the lists to {files.out}")
@@ -138,12 +177,16 @@ class _Lists(NamedTuple):
             for effect, rank, i, score in self._entries(number):
                 yield name, effect, rank, i, ids[i], score, self._text(i), *more
 
-    def show(self) -> None:
+    def show(self, first: int = 0) -> None:
+        """Print the lists, whose queries are numbered from `first`."""
         console, ids, trace = Console(), self.task.ids("docs"), self.found.trace
         for number, group in enumerate(self.found.groups[:_SHOWN]):
             console.print()
             for q in group[:_SHOWN]:
-                console.print(Text(f"Query {q}  {visible(self._asked(q))}", "bold"), soft_wrap=True)
+                console.print(
+                    Text(f"Query {first + q}  {visible(self._asked(first + q))}", "bold"),
+                    soft_wrap=True,
+                )
                 if trace:
                     terminal.say(tracing.remarks(trace, q))
             if trace and not trace.stands_out[number]:
@@ -159,7 +202,7 @@ class _Lists(NamedTuple):
                     )
             console.print(listing)
         longest = max(map(len, self.found.helping + self.found.hurting))
-        if len(self.task.records["queries"]) > _SHOWN or longest > _SHOWN_DOCS:
+        if sum(map(len, self.found.groups)) > _SHOWN or longest > _SHOWN_DOCS:
             terminal.say("--out saves the whole lists of all the queries.")
 
     def _entries(self, number: int) -> Iterator[tuple[str, int, int, float]]:

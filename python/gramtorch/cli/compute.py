@@ -20,6 +20,7 @@ from gramtorch.job import api
 from gramtorch.job.diagonal import self_influence
 from gramtorch.models import structure
 from gramtorch.options import JobSettings
+from gramtorch.preparation.model import prepared
 from gramtorch.sources.index import Index
 
 # The options that a result depends on, which a Gram file records.
@@ -63,6 +64,7 @@ def open_task(
     with (
         _ranks(options.get("timeout", 600)) as (rank, size),
         open_inputs(source, files, show=show, quiet=rank > 0) as inputs,
+        prepared(inputs.model),
     ):
         inputs.facts["seed"] = source.seed
         yield Task(inputs, files.records, options, rank == 0, size)

@@ -22,7 +22,7 @@ from gramtorch.data.tokenising import Limit
 from gramtorch.files.folder import MismatchError
 from gramtorch.models import structure
 from gramtorch.models.interface import interface_of
-from gramtorch.models.loading import Choice
+from gramtorch.models.loading import Choice, has_tokenizer
 from gramtorch.recorded import runs
 from gramtorch.recorded.runs import Run
 
@@ -54,10 +54,28 @@ class Encoded(Sequence[dict[str, Any]]):
         return self.encoder(record.fields) | ({"id": record.id} if record.id else {})
 
 
+class Queries(list[dict[str, Any]]):
+    """Encoded queries. If the documents are `chats`, a prompt alone is what the user says."""
+
+    def __init__(self, encoder: Encoder, chats: bool, records: Sequence[Record]) -> None:
+        self._encoder, self._chats = encoder, chats
+        super().__init__(map(self.encode, records))
+
+    def encode(self, record: Record) -> dict[str, Any]:
+        row = record.fields
+        if self._chats and rows.is_prompt(row) and isinstance(row.get("prompt"), str):
+            rest = {key: value for key, value in row.items() if key != "completion"}
+            row = rest | {"prompt": [{"role": "user", "content": row["prompt"]}]}
+        try:
+            return self._encoder(row) | ({"id": record.id} if record.id else {})
+        except ValueError as error:
+            raise ValueError(f"{record.place}: {error}") from None
+
+
 class Inputs(NamedTuple):
     model: Any
     docs: Any  # `Encoded`, or an `Index`
-    queries: Sequence[dict[str, Any]] | None
+    queries: Any  # `Queries`, or None
     facts: dict[str, Any]  # what a Gram file records about them
     processor: Any  # None if no row has text
 
@@ -96,6 +114,7 @@ def open_inputs(
     encoded = [own for name, own in sources.items() if not (index and name == "docs")]
     fields = [record.fields for own in encoded for record in own]
     texts = show is not None or not all(map(rows.is_tokenised, fields))
+    texts |= sources.get("queries") == [] and has_tokenizer(facts)
     images = any("images" in row and "input_ids" not in row for row in fields)
     processor = run.processor(images=images) if texts else None
     limit = Limit(structure.limits(model).context, source.truncate)
@@ -104,7 +123,7 @@ def open_inputs(
     if "queries" in sources:
         encoders["queries"] = Encoder(processor, files.for_queries, model, limit)
         chats = any(rows.is_chat(record.fields) for record in sources["docs"])
-        queries = [_query(encoders["queries"], record, chats) for record in sources["queries"]]
+        queries = Queries(encoders["queries"], chats, sources["queries"])
     for line in () if quiet else _lines(run, source, files, encoders):
         terminal.say(line)
     try:
@@ -167,18 +186,6 @@ def _read_line(name: str, files: Files) -> str:
         template += f", which stands for {named!r}"
     line = f"Read the {own['trainer']} run of {home}: {', '.join(read)}."
     return f"{line} The chat template is {template}."
-
-
-def _query(encoder: Encoder, record: Record, chats: bool) -> dict[str, Any]:
-    """Encode a query. If the documents are `chats`, a prompt alone is what the user says."""
-    row = record.fields
-    if chats and rows.is_prompt(row) and isinstance(row.get("prompt"), str):
-        rest = {key: value for key, value in row.items() if key != "completion"}
-        row = rest | {"prompt": [{"role": "user", "content": row["prompt"]}]}
-    try:
-        return encoder(row) | ({"id": record.id} if record.id else {})
-    except ValueError as error:
-        raise ValueError(f"{record.place}: {error}") from None
 
 
 def _describe(model: Any, files: Files, source: Source) -> str:

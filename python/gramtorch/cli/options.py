@@ -236,7 +236,10 @@ class Asking:
 
     queries: Annotated[
         Path,
-        Option(help="The outputs to explain, in a file like DOCS. A prompt alone gets a reply."),
+        Option(
+            help="The outputs to explain, in a file like DOCS. A prompt alone gets a reply. "
+            "`query` takes - for one a line of the standard input."
+        ),
     ]
     query_loss_on: QueryLossOn = None
     max_new_tokens: Annotated[

@@ -58,10 +58,11 @@ def read(
     recipe: Settings | None = None,
     old: Any = None,
     options: Mapping[str, Any] | None = None,
+    streams: bool = False,
 ) -> Files:
     """Read the rows. `old` is an index that they will be added to, and whose encoding they keep.
 
-    `options` are those of the job.
+    `options` are those of the job, and a command that `streams` takes "-" for its queries.
     """
     settings = recipe or runs.recorded_by(source.model)
     index = old or records.index_in(source.docs)
@@ -85,7 +86,8 @@ def read(
     ):
         raise ValueError(f"{alone.place}: {layouts.PROMPT_ALONE}")
     if queries is not None:
-        found["queries"] = records.read(queries, for_queries)
+        typed = queries == records.STANDARD_INPUT  # `query` reads those itself, one at a time.
+        found["queries"] = [] if typed and streams else records.read(queries, for_queries)
     return Files(found, encoding, for_queries, settings, recipe, tracing)
 
 

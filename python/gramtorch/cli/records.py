@@ -24,6 +24,7 @@ from gramtorch.data import values
 from gramtorch.data.encoding import Encoding
 from gramtorch.data.turns import text_of
 
+STANDARD_INPUT = Path("-")
 _KEYS = {"id", *layouts.KEYS}
 _MANIFEST = "manifest.safetensors"
 _TITLE_LINES = 10  # how many may stand above a table's header
@@ -65,6 +66,17 @@ def read(path: Path, encoding: Encoding | None = None) -> list[Record]:
     if not records:
         raise ValueError(f"{path}: expected at least one document, got none")
     return records
+
+
+def typed(number: int, line: bytes, encoding: Encoding) -> Record:
+    """Read a line of the standard input: an object in JSON, or else a text."""
+    place = f"standard input, line {number}"
+    try:
+        text = line.decode("utf-8-sig").rstrip("\r\n")
+    except UnicodeDecodeError:
+        raise ValueError(f"{place}: expected UTF-8, got another encoding") from None
+    row = _json(place, text) if text.lstrip().startswith("{") else text
+    return _record(place, row, STANDARD_INPUT, encoding)
 
 
 def index_in(folder: Path) -> Any:

@@ -15,14 +15,18 @@ def say(text: str) -> None:
     Console().print(Text(visible(text)), soft_wrap=True)
 
 
+def complain(error: Exception) -> None:
+    message = Text.assemble(("Error: ", "bold red"), visible(str(error)))
+    Console(stderr=True).print(message, soft_wrap=True)
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Report bad input in one message, with no traceback."""
     try:
         yield
     except (ValueError, OSError, MemoryError, ImportError) as error:
-        message = Text.assemble(("Error: ", "bold red"), visible(str(error)))
-        Console(stderr=True).print(message, soft_wrap=True)
+        complain(error)
         raise typer.Exit(1) from None
 
 
@@ -48,6 +52,8 @@ def progress_bar(
             bar.update(task, completed=rest + 1, description=name)
 
         yield advance
+        # A last pass may cover only some documents, as the rescoring of a shortlist does.
+        bar.update(task, total=(last := (done - 1) % count + 1), completed=last)
 
 
 @contextmanager

@@ -174,7 +174,7 @@ def choose(load: Load, room: Room, speeds: Speeds, keep: str | None = None) -> P
 def fits(way: Plan, room: Room) -> bool:
     """Whether one of the `ways` fits. A store's tiles are counted when it is opened."""
     on_disk = way.disk if way.keep == "disk" else 0
-    return way.memory <= room.device and way.host <= room.host and on_disk <= room.disk
+    return way.memory <= max(room.device, 0) and way.host <= room.host and on_disk <= room.disk
 
 
 def ways(load: Load, room: Room, speeds: Speeds) -> dict[str, Plan]:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from gramkernels.layers import allows_tf32
+from gramtorch.models import structure
 
 _lock, _holders, _before = threading.Lock(), Counter[str](), dict[str, Any]()
 
@@ -49,7 +50,7 @@ def _set_cudnn_precisions(precisions: tuple[str, str]) -> None:
 
 
 def cuda_device(model: nn.Module) -> torch.device | None:
-    return next((param.device for param in model.parameters() if param.is_cuda), None)
+    return next((param.device for param in structure.parameters(model) if param.is_cuda), None)
 
 
 @contextmanager

@@ -67,7 +67,7 @@ def _undo(records: list[_Undo]) -> None:
 @contextmanager
 def reserved(model: nn.Module) -> Iterator[None]:
     """Wait until no other thread's job uses these modules, and remove every patch afterwards."""
-    modules, me = set(map(id, model.modules())), get_ident()
+    modules, me = set(map(id, structure.modules(model))), get_ident()
     pending: list[_Undo] = []
     taken, token = set[int](), _open.set(pending)
     try:
@@ -136,8 +136,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
     On some CPUs, bitsandbytes would repack a 4-bit layer for good, to a form with no gradient.
     """
-    changes = [(vars(module), "training", False) for module in model.modules()]
-    four_bit: list[Any] = [module for module in model.modules() if _REPACKS in vars(module)]
+    modules = structure.modules(model)
+    changes = [(vars(module), "training", False) for module in modules if module.training]
+    four_bit: list[Any] = [module for module in modules if _REPACKS in vars(module)]
     with ExitStack() as stack:
         stack.enter_context(replaced(changes + [(vars(m), _REPACKS, False) for m in four_bit]))
         for module in four_bit:
@@ -157,7 +158,7 @@ def _refuse_gradients(module: nn.Module, args: Any) -> None:
 @contextmanager
 def keeping_flags(model: nn.Module) -> Iterator[None]:
     """Restore each `requires_grad`, which PEFT sets whenever it switches adapters."""
-    flags = {param: param.requires_grad for param in model.parameters()}
+    flags = {param: param.requires_grad for param in structure.parameters(model)}
     try:
         yield
     finally:
@@ -169,7 +170,8 @@ def keeping_flags(model: nn.Module) -> Iterator[None]:
 def frozen(model: nn.Module) -> Iterator[None]:
     """Let no parameter require a gradient until the context ends."""
     with keeping_flags(model):
-        model.requires_grad_(False)
+        for param in structure.parameters(model):
+            param.requires_grad_(False)
         yield
 
 
@@ -188,7 +190,9 @@ def with_own_configurations(model: nn.Module) -> Any:
     Another model may share the originals.
     """
     kind, copies = loaded_class("transformers.configuration_utils", "PreTrainedConfig"), {}  # type: ignore[var-annotated]
-    holders = (own for own in map(vars, model.modules()) if isinstance(own.get("config"), kind))
+    holders = (
+        own for own in map(vars, structure.modules(model)) if isinstance(own.get("config"), kind)
+    )
     return replaced((own, "config", copy.deepcopy(own["config"], copies)) for own in holders)
 
 
@@ -218,7 +222,7 @@ def in_gradient_mode(model: nn.Module) -> Iterator[None]:
         # Autocast may hold copies of the weights that were made with no graph.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
-        for param in (param for param in model.parameters() if param.requires_grad):
+        for param in (param for param in structure.parameters(model) if param.requires_grad):
             stack.callback(setattr, param, "grad", param.grad)
             param.grad = None
             # Such a hook may step an optimizer.

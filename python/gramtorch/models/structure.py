@@ -24,6 +24,23 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrap(inner)
 
 
+def modules(model: nn.Module) -> list[nn.Module]:
+    """Return the model's modules, the outer ones first. `model.modules()` takes far longer."""
+    found, seen = [model], {id(model)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def parameters(model: nn.Module) -> list[Tensor]:
+    """Return the model's parameters, in no particular order."""
+    every = {id(p): p for module in modules(model) for p in module._parameters.values()}
+    return [param for param in every.values() if param is not None]
+
+
 def trainable(model: nn.Module) -> dict[str, Tensor]:
     """Return each parameter that requires grad, once, under its first name."""
     found: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
@@ -37,10 +54,9 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
 
 def first_parameter(model: nn.Module) -> Tensor:
     """Return the first trainable parameter, or the very first if the whole model is frozen."""
-    params = list(unwrap(model).parameters())
-    if not params:
+    if (first := next((model := unwrap(model)).parameters(), None)) is None:
         raise ValueError(f"model: expected parameters, got a {type(model).__name__} with none")
-    return next((param for param in params if param.requires_grad), params[0])
+    return next((param for param in model.parameters() if param.requires_grad), first)
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -87,7 +103,7 @@ def check_unsharded(model: nn.Module) -> None:
     """Refuse a model that FSDP has sharded, since our passes would leave it unable to train."""
     kinds = "FSDPModule", "FullyShardedDataParallel"
     sharded = tuple(filter(None, (loaded_class("torch.distributed.fsdp", kind) for kind in kinds)))
-    if sharded and any(isinstance(module, sharded) for module in model.modules()):
+    if sharded and any(isinstance(module, sharded) for module in modules(model)):
         raise ValueError(
             "model: expected whole weights, got a model that FSDP has sharded. "
             "Load a checkpoint of it into a plain model."
@@ -97,7 +113,7 @@ def check_unsharded(model: nn.Module) -> None:
 def has_8bit_layers(model: nn.Module) -> bool:
     """Return whether it has bitsandbytes' 8-bit layers, which pick outliers from all their rows."""
     kind = loaded_class("bitsandbytes.nn", "Linear8bitLt")
-    return any(isinstance(module, kind) for module in model.modules())
+    return any(isinstance(module, kind) for module in modules(model))
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
@@ -110,7 +126,10 @@ def blocks(model: nn.Module) -> list[nn.Module]:
 def transformers_in(model: nn.Module) -> Iterator[Any]:
     """Yield the transformers models within `model`, the outermost first."""
     base = loaded_class("transformers.modeling_utils", "PreTrainedModel")
-    return (module for module in model.modules() if isinstance(module, base))
+    level = [model]
+    while level:
+        yield from (module for module in level if isinstance(module, base))
+        level = [own for module in level for own in module._modules.values() if own is not None]
 
 
 def transformer_of(model: nn.Module) -> Any:

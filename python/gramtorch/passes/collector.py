@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -43,14 +44,14 @@ class Collector(Receiver):
 
     def __init__(self, schema: Schema, setup: Setup, dense: Tensor) -> None:
         self.schema, self.batch, self._rows, self._dense = schema, setup.batch, setup.rows, dense
-        self.idle = schema.idle
+        self.idle, self._bounds = schema.idle, cache(setup.batch.bounds)
         #: Modules whose signals could not be told apart by document, and parameters that got a
         #: gradient past their tap. With either, a batch of several documents is void.
         self.ambiguous: set[nn.Module] = set()
         self.bypassed: set[Tensor] = set()
         #: If it is set, it gets one layer's signals for each shape and type.
         self.samples: dict[object, tuple[Block, Factors]] | None = None
-        self._writer = FeatureWriter(dense)
+        self._writer, self._device = FeatureWriter(dense), dense.device
         self._written: set[Block] = set()
         self._uses: dict[Block, list[Factors]] = defaultdict(list)
 
@@ -58,26 +59,28 @@ class Collector(Receiver):
         self._written.clear()
 
     def bounds(self, module: nn.Module, shape: Sequence[int]) -> list[int] | None:
-        bounds = self._rows.get(module) or self.batch.bounds(shape)
+        bounds = self._rows.get(module) or self._bounds(tuple(shape))
         if bounds is None:
             self.ambiguous.add(module)
         return bounds
 
     def add_factors(self, param: Tensor, left: Tensor, right: Tensor, bounds: list[int]) -> None:
         """Add left.T @ right over each document's rows. The uses of a shared weight add up."""
-        if param in self.idle:
+        if self.idle and param in self.idle:
             return
-        block, dense = self.schema.blocks[param], self._dense
-        factors = Factors(left.to(dense.device), right.to(dense.device), bounds)
+        block, device = self.schema.blocks[param], self._device
+        if left.device != device or right.device != device:
+            left, right = left.to(device), right.to(device)
         if self.samples is not None:
-            self.samples[left.shape[1], right.shape[1], left.dtype, right.dtype] = block, factors
+            kind = left.shape[1], right.shape[1], left.dtype, right.dtype
+            self.samples[kind] = block, Factors(left, right, bounds)
         if block.columns is None:
-            self._uses[block].append(factors)
+            self._uses[block].append(Factors(left, right, bounds))
         elif block in self._written:
-            self._zeroed(block).add_(factors.formed())
+            self._zeroed(block).add_(Factors(left, right, bounds).formed())
         else:
             self._written.add(block)
-            signals = LinearSignals(factors.right, factors.left, None, block.flipped)
+            signals = LinearSignals(right, left, None, block.flipped)
             self._writer.add(signals, bounds, block.columns.start)
 
     def add_one(self, param: Tensor, doc: int, gradient: Tensor) -> None:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +25,12 @@ class Block:
     param: Tensor
     columns: slice | None  # its place among the dense features; None if it is held as `Factors`
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         rows = max(len(self.param), 1) if self.param.ndim > 1 else 1
         return rows, self.param.numel() // rows
 
-    @property
+    @cached_property
     def flipped(self) -> bool:
         """Whether dense features hold the transpose. The kernels write long rows fastest."""
         return self.shape[0] > self.shape[1]

@@ -23,8 +23,8 @@ from gramtorch.shortcuts.interface import Products, Recipe, Setup
 
 class _Adapter(NamedTuple):
     pair: LoraPair
-    ranks: slice  # its columns in the thin products of all the layers
-    b: Tensor
+    place: int  # among the thin products of all the layers
+    b: Tensor  # transposed
     scaled_b: Tensor
 
 
@@ -33,21 +33,26 @@ class _Factors:
 
     def __init__(self, pairs: Sequence[Sequence[LoraPair]], dtype: torch.dtype) -> None:
         self.by_layer: list[list[_Adapter]] = [[] for _ in pairs]
-        self.rank, self.dtype, plain, scaled = 0, dtype, [], []
+        self.ranks, self.dtype, plain, scaled = list[int](), dtype, list[Tensor](), []
         for own, adapters in zip(pairs, self.by_layer, strict=True):
             for pair in own:
                 (a, scaled_a), (b, scaled_b) = (self._cast(f, pair.scale) for f in pair[:2])
-                adapters.append(_Adapter(pair, slice(self.rank, self.rank + len(a)), b, scaled_b))
+                adapters.append(_Adapter(pair, len(plain), b.T, scaled_b))
                 plain.append(a)
                 scaled.append(scaled_a)
-                self.rank += len(a)
+                self.ranks.append(len(a))
         if plain:
             self.a, self.scaled_a = (torch.cat(p) if len(p) > 1 else p[0] for p in (plain, scaled))
+
+    def split(self, thin: Any) -> Sequence[Tensor]:
+        """Return each adapter's columns of a thin product."""
+        return thin.split_with_sizes(self.ranks, 1) if len(self.ranks) > 1 else [thin]
 
     def _cast(self, factor: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         factor = stored(factor).detach()
         plain = factor.to(self.dtype)
-        return plain, plain if scale == 1 else (factor * scale).to(self.dtype)
+        wide = max(factor, plain, key=lambda own: own.itemsize)
+        return plain, plain if scale == 1 else (wide * scale).to(self.dtype)
 
 
 class _Call(NamedTuple):
@@ -56,11 +61,6 @@ class _Call(NamedTuple):
     receiver: Receiver
     bounds: list[int] | None  # each document's rows; None if there is nothing to record
     products: Products
-
-    def record(self, param: Tensor | None, left: Tensor, right: Tensor) -> None:
-        """Report that each document's gradient of `param` is left.T @ right over its rows."""
-        if self.bounds is not None and param is not None and param.requires_grad:
-            self.receiver.add_factors(param, left, right, self.bounds)
 
 
 class Projection:
@@ -111,82 +111,84 @@ class Projection:
         receiver: Receiver,
         setup: Setup,
         x: Tensor,
-    ) -> list[Tensor]:
+    ) -> tuple[Tensor, ...]:
         weight = taps[0].layer.weight
         dtype, device = compute_dtype(weight), weight.device
-        bounds = None
+        lead, bounds = x.shape[:-1], None
         for tap in taps:
             if tap.params:
-                bounds = receiver.bounds(tap.module, x.shape[:-1])
+                bounds = receiver.bounds(tap.module, lead)
         # Like PEFT, keep the adapter out of float16: its small products would underflow.
         thin_dtype = torch.float32 if dtype == torch.float16 else dtype
         key = thin_dtype, [[(id(a), a._version, b._version, s) for a, b, s in own] for own in pairs]
         if self._factors.get(taps[0], (None,))[0] != key:
             self._factors[taps[0]] = key, _Factors(pairs, thin_dtype)
         products = setup.products([tap.module for tap in taps], x)
-        remake = setup.recipe(x) if x.dtype == dtype and x.device == device else None
+        ready = x.dtype == dtype and x.device == device
         call = _Call(taps, self._factors[taps[0]][1], receiver, bounds, products)
-        rows = x.reshape(-1, x.shape[-1]).to(device, dtype)
+        anchor = None if bounds is None else receiver.anchor
+        arguments = (
+            (x, anchor, call, setup.recipe(x))
+            if ready
+            else (x.to(device, dtype), anchor, call, None)
+        )
         casting = torch.is_autocast_enabled(device.type)
         with torch.autocast(device.type, enabled=False) if casting else nullcontext():
-            outputs = _Products.apply(
-                rows, None if bounds is None else receiver.anchor, call, remake
-            )
-        return [y.view(*x.shape[:-1], y.shape[-1]) for y in outputs]
+            return _Products.apply(*arguments)
 
 
 class _Products(torch.autograd.Function):
+    """It takes x in its own shape, so that the graph has no steps that only reshape."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, anchor: Tensor | None, call: _Call, recipe: Recipe | None
     ) -> tuple[Tensor, ...]:
-        ctx.call, factors = call, call.factors
+        ctx.call, ctx.shape, factors, dtype = call, x.shape, call.factors, x.dtype
         ctx.set_materialize_grads(False)
-        xa = linear(x.to(factors.dtype), factors.scaled_a) if factors.rank else None
-        thin_rows: Any = xa
-        idle, sums = call.receiver.idle, []
+        x = x.detach().reshape(-1, ctx.shape[-1])
+        xa = linear(x.to(factors.dtype), factors.scaled_a) if factors.ranks else None
+        idle, parts, sums = call.receiver.idle, factors.split(xa), []
         for tap, adapters in zip(call.taps, factors.by_layer, strict=True):
-            active = [own for own in adapters if own.pair.a not in idle]
-            thin = [(thin_rows[:, own.ranks], own.b.T) for own in active]
-            sums.append(Affine([(x, tap.weight(x.dtype))], thin, tap.bias(x.dtype)))
+            thin = [(parts[own.place], own.b) for own in adapters if own.pair.a not in idle]
+            sums.append(Affine([(x, tap.weight(dtype))], thin, tap.bias(dtype)))
         if call.bounds is not None:
             ctx.remake, inputs = recipe or (None, [x])
             ctx.save_for_backward(xa, *inputs)
-        return tuple(call.products(sums))
+        # Unlike views, these may be changed in place.
+        return tuple(y.resize_(*ctx.shape[:-1], y.shape[1]) for y in call.products(sums))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, factors = ctx.call, ctx.call.factors
-        saved: list[Any] = [t if t is None else t.detach() for t in ctx.saved_tensors]
-        dys: list[Any] = [dy if dy is None else dy.detach().contiguous() for dy in grads]
-        if (like := next((dy for dy in dys if dy is not None), None)) is None:
-            return None, None, None, None
         live = [
-            own for own in zip(call.taps, dys, factors.by_layer, strict=True) if own[1] is not None
+            (tap, dy.detach().reshape(-1, dy.shape[-1]).contiguous(), adapters)
+            for tap, dy, adapters in zip(call.taps, grads, factors.by_layer, strict=True)
+            if dy is not None
         ]
-        idle = call.receiver.idle
+        if not live:
+            return None, None, None, None
+        idle, like = call.receiver.idle, live[0][1]
         active = [
             (dy, own) for _, dy, adapters in live for own in adapters if own.pair.a not in idle
         ]
-        make = like.new_empty if len(active) == sum(map(len, factors.by_layer)) else like.new_zeros
-        dyb = make(len(like), factors.rank, dtype=factors.dtype)
+        make = like.new_empty if len(active) == len(factors.ranks) else like.new_zeros
+        parts = factors.split(dyb := make(like.shape[0], sum(factors.ranks), dtype=factors.dtype))
         for dy, own in active:
-            torch.mm(dy.to(factors.dtype), own.scaled_b, out=dyb[:, own.ranks])
-        if saved:
-            xa, x = saved[0], ctx.remake(*saved[1:]).flatten(0, -2) if ctx.remake else saved[1]
-        for tap, dy, adapters in live if saved else ():
-            _record(call, tap, x, dy)
-            for own in adapters:
-                call.record(own.pair.a, dyb[:, own.ranks], x)
-                call.record(own.pair.b, dy, xa[:, own.ranks])
+            torch.mm(dy.to(factors.dtype), own.scaled_b, out=parts[own.place])
+        if call.bounds is not None:
+            xa, *inputs = ctx.saved_tensors
+            x = ctx.remake(*inputs).flatten(0, -2) if ctx.remake else inputs[0]
+            thin = factors.split(xa)
+            for tap, dy, adapters in live:
+                found = tap.own_factors(x, dy)
+                for (a, b, _), place, _, _ in adapters:
+                    found += (a, parts[place], x), (b, dy, thin[place])
+                for param, left, right in found:
+                    if param.requires_grad:
+                        call.receiver.add_factors(param, left, right, call.bounds)
         if not ctx.needs_input_grad[0]:
             return None, None, None, None
-        layers = [(dy, tap.weight(dy.dtype).transposed()) for tap, dy, _ in live]
-        return affines([Affine(layers, [(dyb, factors.a)] if active else [])])[0], None, None, None
-
-
-def _record(call: _Call, tap: LinearTap, x: Tensor, dy: Tensor) -> None:
-    weight, bias = tap.layer.weight, tap.layer.bias
-    call.record(weight, *((x, dy) if tap.transposed else (dy, x)))
-    if bias is not None and bias.requires_grad:
-        call.record(bias, dy.new_ones(len(dy), 1), dy)
+        layers = [(dy, tap.weight(dy.dtype, backward=True)) for tap, dy, _ in live]
+        (dx,) = affines([Affine(layers, [(dyb, factors.a)] if active else [])])
+        return dx.view(ctx.shape), None, None, None

@@ -25,12 +25,12 @@ class WholeWeights:
         self.params: dict[str, Tensor] = {}
         self.by_layer: dict[nn.Module, Tensor] = {}
         modules = dict(model.named_modules()) if names else {}
+        like = structure.first_parameter(model) if names else torch.empty(0, device="cpu")
+        dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
         for name in names:
             layer = modules.get(name.removesuffix("weight").rstrip("."))
             if layer is None or (shape := layers.shape_of(layer)) is None:
                 raise ValueError(f"model: expected the linear layer of {name}, got none")
-            like = structure.first_parameter(model)
-            dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
             zeros = torch.zeros((), dtype=dtype, device=like.device).expand(shape)
             self.params[name] = self.by_layer[layer] = zeros
 

@@ -98,7 +98,7 @@ def _state(model: nn.Module) -> tuple[list[object], object]:
     objects: list[object] = []
     tensors: list[Tensor | None] = []
     configs = {}
-    for module in model.modules():
+    for module in structure.modules(model):
         own = vars(module)
         objects += type(module), *own.values()
         for value in filter(None, [v for v in own.values() if isinstance(v, dict | list | set)]):

@@ -3,15 +3,19 @@
 import csv
 import datetime
 import json
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow.parquet
 import pytest
 import torch
 import transformers
+from typer.testing import CliRunner
 
 import gramtorch
-from gramtorch.cli import records
+from gramtorch.cli import app, records
 from tests.gramtorch.cli.test_commands import run
 from tests.support.texts import byte_model, byte_tokenizer, chat, jsonl, saved_base
 from tests.support.tracing import trace_gram
@@ -116,3 +120,38 @@ def test_a_prompt_alone_gets_the_models_greedy_reply():
     assert "a 'prompt' alone" in run(
         "gram", "base", jsonl(Path("p.jsonl"), [{"prompt": "a"}]), "--out", "g", code=1
     )
+
+
+@pytest.mark.parametrize("docs", ["docs.jsonl", "i"])
+def test_queries_come_a_line_at_a_time(truth, docs, routes):
+    run("index", "base", "docs.jsonl", "--out", "i")
+    routes.clear()
+    lines = [b"\xef\xbb\xbfTides turn.\r", b"", b'{"text": ', b"\xff", b'{"text": "Bread falls."}']
+    command = ["query", "base", docs, "--queries", "-", "--top", "1", "--out", "lists.json"]
+    result = CliRunner().invoke(app, command, input=b"\n".join(lines), catch_exceptions=False)
+    marks = ["Query 0  Tides turn.", "line 3: expected JSON", "line 4: expected UTF-8", "Query 1"]
+    places = [result.output.index(mark) for mark in marks]
+    assert (result.exit_code, sorted(places), len(routes)) == (1, places, 1)
+    for best in truth.amax(0).tolist():
+        assert f"{best:+.3g}"[:-1] in result.output
+    rows = json.loads(Path("lists.json").read_text())
+    assert [row["doc"] for row in rows] == truth.argmax(0).tolist()
+
+
+def test_an_answer_comes_before_the_next_line():
+    command = [sys.executable, "-m", "gramtorch", "query", "base", "docs.jsonl", "--queries", "-"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        print(QUERIES[0], file=process.stdin, flush=True)
+        assert any(line.startswith("Query 0") for line in process.stdout)
+        process.communicate()
+    assert process.returncode == 0
+
+
+def test_the_bar_of_a_sketched_index_ends_whole():
+    jsonl(Path("many.jsonl"), [{"text": f"{i * 7919} and {i}"} for i in range(80)])
+    run("index", "base", "many.jsonl", "--out", "i")
+    output = run("query", "base", "i", "--queries", "q.txt", "--top", 1)
+    assert re.findall(r"\d+%", output)[-1:] == ["100%"]
+    assert "Rescoring" in output
+    assert "1 × a pass" not in output
