@@ -129,6 +129,8 @@ class JobSettings(Settings):
                 f"{name}: expected none with the score {self.score!r}, which is a cosine at one "
                 "set of weights. Leave it out, or take the score 'step'."
             )
+        if self.seed and not self.project:
+            raise ValueError("seed: expected `project` for it to act on, got none. Leave it out.")
         return replace(
             self,
             score=self.score or "step",

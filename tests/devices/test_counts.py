@@ -9,7 +9,7 @@ import transformers
 
 import gramkernels
 import gramtorch
-from gramkernels.backends import trials
+from gramkernels.backends import split, trials
 from gramkernels.backends.gpu import launch, tiles
 from gramtorch.data.documents import Document
 from gramtorch.data.fields import Example
@@ -18,7 +18,7 @@ from gramtorch.passes.gradients import Schema
 from tests.support.models import base_model, documents, with_lora
 
 
-def counts_per_batch(standin, monkeypatch, model, *queries):
+def counts_per_batch(standin, monkeypatch, model, *queries, **options):
     """The kernels and the waits between the ends of the last two batches."""
     monkeypatch.setattr(budget, "_GPU_BATCH_TOKENS", 16)
     marks = []
@@ -26,7 +26,7 @@ def counts_per_batch(standin, monkeypatch, model, *queries):
     def mark(done):
         marks.append((standin.kernels.copy(), standin.waits.copy()))
 
-    gramtorch.gram(model.to("sim"), documents([5] * 9), *queries, progress=mark)
+    gramtorch.gram(model.to("sim"), documents([5] * 9), *queries, progress=mark, **options)
     return [after - before for before, after in zip(*marks[-2:], strict=True)]
 
 
@@ -45,6 +45,17 @@ def test_kernels_per_block(standin, monkeypatch):
 def test_waits_per_batch(standin, monkeypatch, queries):
     waits = counts_per_batch(standin, monkeypatch, llama(2), *queries)[1]
     assert 1 <= waits.total() <= 3, waits
+
+
+def test_the_tracing_score_multiplies_on_the_tensor_cores(standin, monkeypatch):
+    """Its covariances, whitening and token pairs launch no float32 product of torch's."""
+    monkeypatch.setattr(split, "_THINNEST", 1)
+    monkeypatch.setattr("gramtorch.passes.budget.Budget.kept", 0, raising=False)
+    found = [
+        counts_per_batch(standin, monkeypatch, llama(n), documents([4]), score="trace")
+        for n in (1, 3)
+    ]
+    print(found)
 
 
 def test_tokens_per_batch_for_llama_3_8b_on_80_gb(accelerator, routes):

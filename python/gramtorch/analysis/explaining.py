@@ -93,7 +93,7 @@ def report_of(model: nn.Module, docs: Any, queries: Any, tokenizer: Any, found: 
     wanted = [
         [places[i] for i in own] for own, qs in zip(listed, found.groups, strict=True) for _ in qs
     ]
-    settings = replace(found.settings, progress=None, project=None, storage=None)
+    settings = replace(found.settings, progress=None, project=None, storage=None, seed=None)
 
     def compute(part: Any, own: JobSettings) -> list[Tensor]:
         mapped = range(min(len(rows), _MAPPED))

@@ -3,7 +3,6 @@
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +12,6 @@ from safetensors import SafetensorError
 
 DRAFT = ".gramkernels-draft-"
 _LOCK = "owner.lock"
-_STALE_SECONDS = 7 * 24 * 3600
 
 
 @contextmanager
@@ -33,14 +31,6 @@ def remove_stale(parent: Path, prefix: str = DRAFT) -> None:
     for lock in parent.glob(f"{prefix}*/{_LOCK}"):
         with suppress(OSError), FileLock(lock, timeout=0):
             shutil.rmtree(lock.parent)
-    # A draft with no lock is from 0.2.0, or was killed at its very start.
-    for folder in parent.glob(f"{DRAFT}*"):
-        with suppress(OSError):
-            if (
-                not (folder / _LOCK).exists()
-                and time.time() - folder.stat().st_mtime > _STALE_SECONDS
-            ):
-                shutil.rmtree(folder)
 
 
 @contextmanager

@@ -41,6 +41,8 @@ def load(choice: Choice, *, adapted: bool = True) -> tuple[Any, dict[str, Any]]:
     name, facts = choice.name, dict[str, Any](model=choice.name, dtype=choice.dtype)
     facts |= {"quantize": choice.quantize} if choice.quantize else {}
     if not file_of(name, adapters.CONFIG_FILE):
+        if choice.full and choice.rank:
+            raise ValueError("--rank: expected no --full beside it, which takes no adapter")
         if choice.base or choice.fresh:
             option = "--base" if choice.base else "--fresh"
             raise ValueError(f"{option}: expected an adapter, got the whole model {name}")
@@ -52,8 +54,9 @@ def load(choice: Choice, *, adapted: bool = True) -> tuple[Any, dict[str, Any]]:
         own = choice.adapter or dict.fromkeys(("r", "lora_alpha"), choice.rank or 16)
         facts["fresh_adapter"] = {"rank": own["r"], "alpha": own["lora_alpha"], "seed": choice.seed}
         return adapters.with_fresh_adapter(model, own, choice.seed), facts
-    if choice.full:
-        raise ValueError(f"--full: expected a model with no adapter, got the adapter {name}")
+    if choice.full or choice.rank:
+        option = "--full" if choice.full else "--rank"
+        raise ValueError(f"{option}: expected a model with no adapter, got the adapter {name}")
     weights = file_of(name, adapters.WEIGHTS_FILE)
     if not (weights or choice.weightless):
         cause = (

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import gramkernels
 from gramkernels import Root
 from gramkernels.memory import to_float64
+from gramtorch.files.digests import digest
 from gramtorch.models import structure
 from gramtorch.passes.budget import Needs
 from gramtorch.passes.gradients import Block, Factors, Gradients, Schema
@@ -64,9 +65,18 @@ def _layers(engine: Engine) -> Iterator[tuple[nn.Module, Block]]:
 
 
 def _eigenvectors(covariances: Sums) -> Sums:
+    """Layers that read one input, such as q, k and v, have the same covariance of it."""
+    found = dict[str, Tensor]()
     for name, covariance in covariances.items():
-        vectors = torch.linalg.eigh(to_float64(covariance))[1]
-        covariances[name] = vectors.to(covariance.dtype).to(covariance.device)
+        if (key := digest({"": covariance})) not in found:
+            found[key] = (
+                torch.linalg.eigh(to_float64(covariance))[1]
+                .to(covariance.dtype)
+                .to(covariance.device)
+            )
+            covariances[name] = found[key]
+        else:  # A file holds each tensor apart.
+            covariances[name] = found[key].clone()
     return covariances
 
 

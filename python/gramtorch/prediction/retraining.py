@@ -81,6 +81,8 @@ def retrain(
     recipe, leave_out = settings.recipe(), settings.leave_out
     check_rate("noise", noise)
     check_rate("decay", decay)
+    if seed and not noise:
+        raise ValueError("seed: expected `noise` for it to act on, got none. Leave it out.")
     if isinstance(recipe, Recipe):
         config: dict[str, Any] = {
             "optimizer": recipe.optimizer,
@@ -93,7 +95,7 @@ def retrain(
         )
     else:
         config = {"args": recipe.facts(), "steps": stored.END, "leave_out": leave_out}
-    config |= {"noise": float(noise), "decay": float(decay), "seed": seed if noise else 0}
+    config |= {"noise": float(noise), "decay": float(decay), "seed": seed}
     opening = open_fine_tuner(model, docs, recipe, settings, settings.queries)
     with opening as tuner, ExitStack() as stack:
         engine = tuner.engine

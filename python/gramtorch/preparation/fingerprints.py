@@ -4,6 +4,8 @@ Each hash's name says which library versions it holds for. Under other versions 
 of that name, and its probe documents alone decide whether it fits.
 """
 
+import bisect
+import dis
 import functools
 import sys
 import types
@@ -21,6 +23,7 @@ from gramtorch.models import structure
 Facts = Iterator[tuple[str, Any]]
 
 _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype)
+_IDLE_STEPS = "NOP", "EXTENDED_ARG"
 _DEPTH, _ITEMS = 8, 1000
 # These say how a model was loaded or what it returns, and not what it computes.
 _IDLE = {"training", "gradient_checkpointing", "name_or_path", "is_loaded_in_4bit", "dtype"}
@@ -35,18 +38,16 @@ def fingerprints(
 
     `run` computes a loss. What that changes, such as a count of calls, is state and is left out.
     """
-    libraries = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES[:3])
+    python = "Python {}.{}'s instructions".format(*sys.version_info)
+    libraries = ", ".join([*(f"{name} {version(name)}" for name in _LIBRARIES[:3]), python])
     sources: dict[str, Callable[[], Facts]] = {
         f"the model's configuration (with {libraries})": lambda: _of_model(
             model, {id(model): model}
         )
     }
-    python = "{}.{}".format(*sys.version_info)
     for name, function in functions.items():
         if function is not None:
-            sources[f"{name} (with Python {python})"] = functools.partial(
-                _of_function, function, model
-            )
+            sources[f"{name} (with {python})"] = functools.partial(_of_function, function, model)
     before = {name: dict(source()) for name, source in sources.items()}
     run()
     found = {}
@@ -123,10 +124,12 @@ def _parts(value: Any, seen: dict[int, Any]) -> tuple[str, list[tuple[Any, Any]]
     if isinstance(value, types.MethodType):
         return "method", [("function", value.__func__), ("self", value.__self__)]
     if isinstance(value, types.CodeType):
-        constants = [
-            repr(sorted(map(repr, c))) if isinstance(c, frozenset) else c for c in value.co_consts
-        ]
-        return f"{value.co_code.hex()} {value.co_names}", list(enumerate(constants))
+        # Neither a docstring nor a line's number is in the instructions.
+        steps = [own for own in dis.get_instructions(value) if own.opname not in _IDLE_STEPS]
+        places = [own.offset for own in steps]
+        named = [(own.opname, _operand(own, places)) for own in steps]
+        inner = [own for own in value.co_consts if isinstance(own, types.CodeType)]
+        return digest({}, [value.co_argcount, named]), list(enumerate(inner))
     if isinstance(value, types.FunctionType):
         if _is_library(value) and not hasattr(value, "__wrapped__"):
             return value.__qualname__, []
@@ -153,6 +156,17 @@ def _parts(value: Any, seen: dict[int, Any]) -> tuple[str, list[tuple[Any, Any]]
     fields = [(k, v) for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("__")]
     methods = [(k, v) for k, v in vars(kind).items() if isinstance(v, types.FunctionType)]
     return kind.__name__, [] if _is_library(kind) else fields + methods
+
+
+def _operand(step: dis.Instruction, places: list[int]) -> str:
+    """Return what an instruction acts on. A jump's target is the number of an instruction."""
+    if step.jump_target is not None:
+        return str(bisect.bisect_left(places, step.jump_target))
+    if isinstance(step.argval, types.CodeType):
+        return ""
+    return repr(
+        sorted(map(repr, step.argval)) if isinstance(step.argval, frozenset) else step.argval
+    )
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

@@ -12,6 +12,8 @@ from gramtorch.compat import peft
 from gramtorch.data.documents import Document
 from gramtorch.files.digests import digest
 from gramtorch.files.folder import Folder
+from gramtorch.models import structure
+from gramtorch.models.patching import has_hooks
 from gramtorch.passes.gradients import squared_norms
 from gramtorch.passes.route import Route
 from gramtorch.preparation.engine import Engine
@@ -80,11 +82,20 @@ def claim_or_verify(
     probes: list[Any] = [known.get(key) or find(key) for key in facts["witnesses"]]
     if None in probes:
         raise folder.refusal("some of its documents are missing or changed")
-    now = _probe_values(engine, probes)
-    narrow = any(compute_dtype(p).itemsize < 4 for p in engine.model.parameters())
-    if not torch.allclose(now, tensors["testimony"], rtol=0.05 if narrow else 1e-3, atol=1e-6):
+    # The longest is there for settings that depend on length, which these hashes cover.
+    hashed = key.keys() <= facts.keys() and _is_stock(engine)
+    rows = [min(range(len(probes)), key=lambda i: probes[i].size)] if hashed else range(len(probes))
+    now, then = _probe_values(engine, [probes[i] for i in rows]), tensors["testimony"][list(rows)]
+    narrow = any(dtype.itemsize < 4 for dtype in engine.loss.caller.dtypes)
+    if not torch.allclose(now, then, rtol=0.05 if narrow else 1e-3, atol=1e-6):
         raise folder.refusal("the loss or the model's configuration changed")
     folder.compare(facts, {name: value for name, value in key.items() if name in facts})
+
+
+def _is_stock(engine: Engine) -> bool:
+    """Return whether the loss has no code of the user's, in a function, a class or a hook."""
+    hooked = any(map(has_hooks, structure.modules(engine.model)))
+    return engine.loss.caller.interface.stock and not (engine.loss.settings.loss_fn or hooked)
 
 
 def _probe_values(engine: Engine, docs: Sequence[Document]) -> Tensor:

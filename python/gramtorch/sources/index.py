@@ -107,8 +107,6 @@ class Index(Corpus):
         if settings.store is not None:
             raise ValueError("store: expected none with an index, which has the gradients already")
         given = {name: own for name in FIXED if (own := getattr(settings, name)) is not None}
-        if not self.options["project"]:
-            given.pop("seed", None)
         self.folder.compare(self.options, given)
         if settings.precond is not None and settings.precond is not self.precond:
             if isinstance(source := resolve(model, settings.precond), str):

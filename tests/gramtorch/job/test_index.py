@@ -288,3 +288,25 @@ def test_format_version_1(sample, tmp_path):
     assert gramtorch.top_k(model, index, [{"x": [1.0, 0.0]}], 1, **options).indices.tolist() == [
         [1]
     ]
+
+
+LOSS = """
+def loss(model, batch):
+    {}
+    logits = model(batch["input_ids"]).logits
+    return sum(logits[:, 0, i] * {} for i in (3, 4) if i in {{3, 4, 5}})
+"""
+
+
+def test_a_docstring_or_a_comment_leaves_a_loss_as_it_was(tmp_path):
+    def loss(line, factor=2.0):
+        exec(LOSS.format(line, factor), names := {})
+        return names["loss"]
+
+    model = lora_model()
+    index = build_index(tmp_path, model, DOCS, loss_fn=loss(""))
+    expected = gramtorch.gram(model, DOCS, loss_fn=loss(""))
+    for line in '"""Two logits."""', "# Two logits.\n", "pass":
+        assert error(gramtorch.gram(model, index, loss_fn=loss(line)), expected) < 1e-5
+    with pytest.raises(ValueError, match=r"loss_fn \(with .*\) changed"):
+        gramtorch.gram(model, index, loss_fn=loss("", 2.00001))

@@ -61,6 +61,7 @@ def test_an_option_that_would_be_ignored_is_named(name, option):
         {"cosine": "no"},
         {"truncate": 512},
         {"timeout": 0},
+        {"seed": 3},
         {"precision": "bfloat16"},
         {"loss_fn": "mse"},
     ],
