@@ -11,6 +11,7 @@ import gramkernels
 import gramtorch
 from gramkernels.backends import split, trials
 from gramkernels.backends.gpu import launch, tiles
+from gramkernels.ops import pairs
 from gramtorch.data.documents import Document
 from gramtorch.data.fields import Example
 from gramtorch.passes import budget, footprint
@@ -47,15 +48,26 @@ def test_waits_per_batch(standin, monkeypatch, queries):
     assert 1 <= waits.total() <= 3, waits
 
 
-def test_the_tracing_score_multiplies_on_the_tensor_cores(standin, monkeypatch):
-    """Its covariances, whitening and token pairs launch no float32 product of torch's."""
+def test_the_tracing_scores_covariances_take_the_grams_kernel(standin):
+    before = standin.kernels.copy()
+    gramtorch.fit_preconditioner(llama(2).to("sim"), documents([5] * 3), "trace")
+    assert (standin.kernels - before)["triton dot32"] >= 2 * 2
+
+
+def test_the_tracing_scores_whitening_and_pairs_per_block(standin, monkeypatch):
     monkeypatch.setattr(split, "_THINNEST", 1)
-    monkeypatch.setattr("gramtorch.passes.budget.Budget.kept", 0, raising=False)
-    found = [
-        counts_per_batch(standin, monkeypatch, llama(n), documents([4]), score="trace")
-        for n in (1, 3)
-    ]
-    print(found)
+    monkeypatch.setattr(pairs, "is_cheaper", lambda batches: True)
+
+    def counts(layers):
+        docs, model = documents([5] * 3), llama(layers).to("sim")
+        options = {"score": "trace", "precond": gramtorch.fit_preconditioner(model, docs, "trace")}
+        return counts_per_batch(standin, monkeypatch, model, documents([4]), **options)
+
+    kernels, waits = (many - few for few, many in zip(counts(1), counts(2), strict=True))
+    assert kernels["triton split"] == 2 * 2  # x and dy, and the matrix that whitens each
+    assert kernels["triton dot32"] >= 2 * 2  # their pairs, for the norms and for the scores
+    assert kernels.total() <= 200, kernels
+    assert waits.total() <= 6, waits
 
 
 def test_tokens_per_batch_for_llama_3_8b_on_80_gb(accelerator, routes):
