@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -140,3 +141,14 @@ def test_a_checksum_sees_any_one_entry(dtype, size, offset, place):
     assert checksum([tensor, tensor[:0]]) == before
     tensor[place % size] += 1
     assert checksum([tensor, tensor[:0]]) != before
+
+
+def test_a_classifiers_index_after_another_call(tmp_path):
+    config = base_model().config
+    model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    docs = [{"input_ids": doc["input_ids"], "labels": i % 2} for i, doc in enumerate(DOCS)]
+    index = gramtorch.build_index(tmp_path, model, docs)
+    with gramtorch.prepared(model):
+        expected = gramtorch.gram(model, docs)
+        assert error(gramtorch.gram(model, index), expected) < 1e-5
+    assert config.problem_type is None

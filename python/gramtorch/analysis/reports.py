@@ -11,10 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
-import matplotlib
 import numpy as np
 import torch
-from matplotlib.image import imsave
 from torch import Tensor
 
 from gramkernels.checks import check_finite, check_float, require_tensors
@@ -106,6 +104,8 @@ def heat_map(
 
 def clustered(gram: Tensor, names: Sequence[str] | None, queries: Sequence[str] | None) -> HeatMap:
     """Order the rows and the columns by average-linkage clustering, and colour the entries."""
+    import matplotlib.image  # It takes long, and `query` needs it only for a report.
+
     values = gram.detach().cpu().double()
     square = queries is None and len(values) == values.shape[1]
     square = square and bool((values - values.T).norm() <= 1e-3 * values.norm())
@@ -133,7 +133,9 @@ def clustered(gram: Tensor, names: Sequence[str] | None, queries: Sequence[str] 
         return HeatMap(labels[0], labels[1], unit, limit, cells, None)
     size = min(len(values), _PIXELS), min(values.shape[1], _PIXELS)
     pixels, file = torch.nn.functional.adaptive_avg_pool2d(values[None], size)[0], io.BytesIO()
-    imsave(file, pixels.numpy(), vmin=-limit, vmax=limit, cmap=colours, format="png")
+    matplotlib.image.imsave(
+        file, pixels.numpy(), vmin=-limit, vmax=limit, cmap=colours, format="png"
+    )
     return HeatMap(
         labels[0], labels[1], unit, limit, None, base64.b64encode(file.getvalue()).decode()
     )

@@ -28,6 +28,7 @@ _DEPTH, _ITEMS = 8, 1000
 # These say how a model was loaded or what it returns, and not what it computes.
 _IDLE = {"training", "gradient_checkpointing", "name_or_path", "is_loaded_in_4bit", "dtype"}
 _IDLE |= {"use_cache", "transformers_version", "architectures", "bos_token_id", "eos_token_id"}
+_IDLE |= {"problem_type"}  # A classifier notes this in its first pass.
 _LIBRARIES = ("torch", "transformers", "peft", "numpy", "gramtorch", "gramkernels")
 
 

@@ -69,6 +69,7 @@ def prepared[Model: nn.Module](model: Model) -> Iterator[Model]:
 @contextmanager
 def patched(model: nn.Module, settings: Settings) -> Iterator[tuple[Loss, Findings]]:
     """Patch the model for one call, and yield its loss and the findings about that."""
+    structure.check_unsharded(model)
     with patching.reserved(model), ExitStack() as stack:
         known = block.findings(model) if (block := _blocks.get().get(model)) else Findings()
         like = next(model.parameters())
@@ -78,7 +79,6 @@ def patched(model: nn.Module, settings: Settings) -> Iterator[tuple[Loss, Findin
         names = (own if isinstance(own, Hashable) else id(own) for own in functions)
         # The entry holds the functions, so that their ids cannot pass to others.
         findings, _ = known.recall((*mode, *kernels, *names), lambda: (Findings(), functions))
-        findings.recall("whole", partial(structure.check_unsharded, model))
         stack.enter_context(patching.with_own_configurations(model))
         if settings.scoring.layers:
             stack.enter_context(patching.frozen(model))
@@ -106,8 +106,6 @@ def _state(model: nn.Module) -> tuple[list[object], object]:
         tensors += *module._parameters.values(), *module._buffers.values()
         configs[id(own.get("config"))] = own.get("config")
     present = [tensor for tensor in dict.fromkeys(tensors) if tensor is not None]
-    kinds = [
-        (t.requires_grad, t.data_ptr(), t.stride(), [*(t._backward_hooks or ())]) for t in present
-    ]
+    kinds = [(own.requires_grad, [*(own._backward_hooks or ())]) for own in present]
     with torch.no_grad():
         return objects, (kinds, list(map(settings_in, configs.values())), checksum(present))
