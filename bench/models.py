@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from bench.inputs import Shape
+from gramtorch.compat.transformers import limit_hub_timeout
 
 Docs = list[dict[str, list[int]]]
 
@@ -31,6 +32,7 @@ def with_adapter(model: nn.Module, rank: int = 16) -> nn.Module:
 
 def pretrained(name: str) -> nn.Module:
     transformers.utils.logging.disable_progress_bar()
+    limit_hub_timeout()
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 

@@ -196,7 +196,7 @@ def estimate() -> None:
         "256 queries": planner.Load(docs, planner.Side(256, 512 * 256, gradient * 256), 8 * 10**9),
         "all pairs": planner.Load(docs, None, 8 * 10**9, stored=True),
         "all pairs, projected": planner.Load(
-            docs._replace(nbytes=4 * 65536 * count), None, 8 * 10**9, whole=False
+            docs._replace(nbytes=4 * 65536 * count), None, 8 * 10**9, projected=True
         ),
     }
     row("job", "GPUs", "plan", "memory", "disk", "hours")

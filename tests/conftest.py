@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from gramtorch.compat.transformers import limit_hub_timeout
+
 # The libraries' millions of objects make each full collection slow, and imports start many.
 gc.set_threshold(50_000, 20, 20)
 
@@ -19,6 +21,8 @@ if os.environ.get("GRAMKERNELS_STANDIN"):
     from tests.support import standin
 
     standin.install()
+
+limit_hub_timeout()
 
 settings.register_profile(
     "seeded",

@@ -158,7 +158,8 @@ def test_only_compat_has_the_private_names_of_libraries_above_torch():
     names |= {
         n for owner, (_, own) in ATTRIBUTES.items() if owner not in torchs for n in own.split()
     }
-    private = {name for name in [*names, *KEYWORDS] if name[0] == "_"} | {"lora_A", "lora_variant"}
+    private = {name for name in [*names, *KEYWORDS] if name[0] == "_"} - {"_norm"}
+    private |= {"lora_A", "lora_variant", "_hf_hook"}
     for file in ROOT.glob("python/**/*.py"):
         words = set(re.findall(r"\w+", file.read_text("utf-8")))
         assert file.parent.name == "compat" or not words & private, file

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -126,3 +127,9 @@ def test_a_heat_map_keeps_each_of_scipys_clusters_together(count, seed):
     for node in hierarchy.to_tree(tree, rd=True)[1]:
         places = [order.index(leaf) for leaf in node.pre_order()]
         assert max(places) - min(places) == len(places) - 1
+
+
+def test_a_timeout_of_decades_is_cut_to_one_that_can_be_waited_for(monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    gramtorch.load_checkpoint(saved_base(tmp_path))
+    assert 86_400 < huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT < 2**31 / 1000

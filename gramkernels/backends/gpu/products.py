@@ -129,6 +129,8 @@ def _dot(
     f: Tensor, g: Tensor, diag: Tensor | None, slots: Tensor, dtype: torch.dtype, *, lower: bool
 ) -> int:
     """Add (f * diag) @ g.T, split by columns, to the first few `slots`. Returns how many."""
+    if not (f.numel() and g.numel()):
+        return 0
     plan = Launch(tiles.dot_name(f.shape[0], g.shape[0], aligned=_aligned(f, g, slots)), f, dtype)
     what, key = "The Gram's kernel", plan.key(lower, variant(f, g, diag, slots[0]))
     # Six products of bfloat16 terms lose to one in float32 where the tensor cores are not far

@@ -90,10 +90,21 @@ def from_config(kind: Any, config: Any, **options: Any) -> Any:
     return (getattr(kind, "from_config", None) or kind._from_config)(config, **options)
 
 
+def limit_hub_timeout() -> None:
+    """Cut the hub's timeout to the 24 days that a system can wait.
+
+    Behind some proxies it is set to decades, and the hub's client then crashes when it reconnects.
+    """
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 86_400)
+
+
 def file_of(model: str, file: str) -> str | None:
     """Return the path of a file in a model's folder or on a hub, or None if it is not there."""
     from transformers.utils import cached_file
 
+    limit_hub_timeout()
     return cached_file(
         model,
         file,

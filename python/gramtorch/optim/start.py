@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gramtorch.compat import peft
 from gramtorch.compat.peft import LoraPair
 from gramtorch.models import adapters, structure
-from gramtorch.models.patching import in_gradient_mode
+from gramtorch.models.patching import in_gradient_mode, replaced
 
 _OVERSAMPLING = 16
 
@@ -120,6 +120,6 @@ def _products(
             for old, new in (a, new_a), (b, new_b):
                 if module._parameters.get("weight") is old:
                     changes.append((module._parameters, "weight", new))
-    with in_gradient_mode(model):
+    with in_gradient_mode(model), replaced(changes):
         grads = torch.autograd.grad(loss(), zeros, materialize_grads=True)
     return [grad.flatten(1).T if transposed else grad.flatten(1) for grad in grads]

@@ -68,8 +68,10 @@ class Settings:
         return cls(**options)
 
     def __post_init__(self) -> None:
-        check_choice("reduction", self.reduction, None, "mean", "sum")
-        check_choice("score", self.score, None, *SCORES)
+        check_choice(
+            "reduction", "mean" if self.reduction is None else self.reduction, "mean", "sum"
+        )
+        check_choice("score", "step" if self.score is None else self.score, *SCORES)
         check_choice("precision", self.precision, "float32", None)
         check_choice("truncate", self.truncate, True, False)
         for name in "loss_fn", "query_loss_fn", "progress":
