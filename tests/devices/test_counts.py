@@ -14,6 +14,7 @@ from gramkernels.backends.gpu import launch, tiles
 from gramkernels.ops import pairs
 from gramtorch.data.documents import Document
 from gramtorch.data.fields import Example
+from gramtorch.files.digests import checksum
 from gramtorch.passes import budget, footprint
 from gramtorch.passes.gradients import Schema
 from tests.support.models import base_model, documents, with_lora
@@ -68,6 +69,14 @@ def test_the_tracing_scores_whitening_and_pairs_per_block(standin, monkeypatch):
     assert kernels["triton dot32"] >= 2 * 2  # their pairs, for the norms and for the scores
     assert kernels.total() <= 200, kernels
     assert waits.total() <= 6, waits
+
+
+def test_a_prepared_model_sees_a_change_on_the_device_with_one_wait(standin):
+    weights = [param.detach() for param in llama(2).to("sim").parameters()]
+    waits, before = standin.waits.total(), checksum(weights)
+    assert standin.waits.total() - waits == 1
+    weights[3][0, 1] += 1
+    assert checksum(weights) != before
 
 
 def test_tokens_per_batch_for_llama_3_8b_on_80_gb(accelerator, routes):

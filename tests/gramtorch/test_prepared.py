@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gramtorch
-from gramtorch.files.digests import checksum
+from gramtorch.files.digests import _sums, checksum
 from tests.gramtorch.models.test_patching import state
 from tests.support.layers import error
 from tests.support.models import base_model, documents, loop_gram, lora_model
@@ -74,6 +74,7 @@ CHANGES = {
     "a change of sign": lambda m: first_pair(m).a.data.neg_(),
     "a frozen weight": lambda m: block(m).mlp.up_proj.base_layer.weight.data.mul_(2),
     "new data": lambda m: setattr(first_pair(m).a, "data", first_pair(m).a.flip(0).detach()),
+    "swapped columns": lambda m: first_pair(m).a.data.copy_(first_pair(m).a.flip(1)),
     "a frozen factor": lambda m: first_pair(m).a.requires_grad_(False),
     "a trained norm": lambda m: block(m).input_layernorm.weight.requires_grad_(True),
     "a scale": lambda m: block(m).mlp.up_proj.scaling.update(default=9.0),
@@ -152,3 +153,10 @@ def test_a_classifiers_index_after_another_call(tmp_path):
         expected = gramtorch.gram(model, docs)
         assert error(gramtorch.gram(model, index), expected) < 1e-5
     assert config.problem_type is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_accelerators_sums_see_rows_and_columns_move(dtype):
+    matrix = torch.randn(6, 8).to(dtype)
+    others = matrix.flip(0), matrix.flip(1), -matrix, matrix.index_fill(0, torch.tensor(2), 0)
+    assert not any(torch.cat(_sums(own)).equal(torch.cat(_sums(matrix))) for own in others)

@@ -1,7 +1,6 @@
 """Fast hashes of tensors and plain data."""
 
 import json
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,23 +27,22 @@ def digest(tensors: Mapping[str, Tensor], facts: Any = None) -> str:
 
 
 def checksum(tensors: Sequence[Tensor]) -> str:
-    """Return a hash that changes with these tensors. It is no part of any stored format.
+    """Return a hash that changes with these tensors, at about the speed of one read.
 
-    Each tensor is first added up in runs of up to 8 KiB, on its device and at the speed of a read.
+    A tensor on an accelerator stays there, and is hashed by the sums of its rows and columns.
     """
-    sums, others = defaultdict(list), dict[str, Tensor]()
-    for i, tensor in enumerate(own for own in tensors if not own.is_meta):
-        if hasattr(tensor, "__tensor_flatten__") or tensor.is_sparse:
-            others[str(i)] = tensor.to_dense() if tensor.is_sparse else tensor
-            continue
-        flat = tensor.detach().contiguous().view(-1)
-        size, start = tensor.nbytes, flat.storage_offset() * flat.itemsize
-        word = math.gcd(size, start, 8)
-        words = (
-            flat.view(_WORDS[word]).view(-1, math.gcd(size // word, 1024))
-            if size
-            else flat[:, None]
-        )
-        sums[tensor.device].append(words.sum(1, dtype=torch.int64))
-    joined = {str(device): torch.cat(own) for device, own in sums.items()}
-    return digest(joined | others, [(str(t.dtype), t.shape) for t in tensors])
+    parts, sums = dict[str, Tensor](), defaultdict(list)
+    for i, tensor in enumerate(own.to_dense() for own in tensors if not own.is_meta):
+        if tensor.is_cpu or hasattr(tensor, "__tensor_flatten__") or not tensor.numel():
+            parts[str(i)] = tensor
+        else:
+            sums[tensor.device] += _sums(tensor)
+    parts |= {str(device): torch.cat(own) for device, own in sums.items()}
+    return digest(parts, [(str(own.dtype), own.shape) for own in tensors])
+
+
+def _sums(tensor: Tensor) -> list[Tensor]:
+    """Entries that change places within a row show in the columns' sums, and the reverse."""
+    words = tensor.detach().contiguous().view(_WORDS[tensor.itemsize])
+    words = words.view(len(words) if words.ndim > 1 else 1, -1)
+    return [words.sum(axis, dtype=torch.int64) for axis in (0, 1)]

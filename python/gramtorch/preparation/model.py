@@ -1,7 +1,7 @@
 """Patches a model for a call, and keeps what calls find out about it until the model changes."""
 
-import itertools
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -21,6 +21,8 @@ from gramtorch.models.precision import at_precision, float32_copies
 from gramtorch.passes.calling import Caller
 from gramtorch.passes.losses import Loss
 from gramtorch.passes.options import Settings
+
+_CONTAINERS = {dict, OrderedDict, list, set}
 
 
 class Findings(dict[Hashable, Any]):
@@ -101,8 +103,9 @@ def _state(model: nn.Module) -> tuple[list[object], object]:
     for module in structure.modules(model):
         own = vars(module)
         objects += type(module), *own.values()
-        for value in filter(None, [v for v in own.values() if isinstance(v, dict | list | set)]):
-            objects += itertools.chain(value, value.values() if isinstance(value, dict) else ())
+        for value in own.values():
+            if type(value) in _CONTAINERS and value:
+                objects += (*value, *value.values()) if isinstance(value, dict) else value
         tensors += *module._parameters.values(), *module._buffers.values()
         configs[id(own.get("config"))] = own.get("config")
     present = [tensor for tensor in dict.fromkeys(tensors) if tensor is not None]
