@@ -42,13 +42,18 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--docs", type=int, default=12)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--shared", type=int, default=24, help="the system prompt's tokens")
+    parser.add_argument("--tokens", type=int, help="take plain texts of this length instead")
+    parser.add_argument("--only", nargs="+", default=[own.name for own in SHORTCUTS])
     args = parser.parse_args()
-    names = ["", *(own.name for own in SHORTCUTS)]
+    names = ["", *args.only]
     for name in args.models:
         model = models.with_adapter(models.pretrained(name))
         for pair in gramtorch.lora_pairs(model):
             nn.init.zeros_(pair.b)
-        docs = models.random_chats(model, args.docs, 24)
+        docs = models.random_chats(model, args.docs, args.shared)
+        if args.tokens:
+            docs = models.random_documents(model, args.docs, (args.tokens, args.tokens))
         runs = [[run(model, docs, own) for own in names] for _ in range(args.repeats)]
         best = [[min(own) for own in zip(*way, strict=True)] for way in zip(*runs, strict=True)]
         print(f"\n| {name}, {best[0][0]:.1f} s | time saved | memory saved |\n|---|---|---|")
