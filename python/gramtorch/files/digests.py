@@ -31,7 +31,7 @@ def checksum(tensors: Sequence[Tensor]) -> str:
 
     A tensor on an accelerator stays there, and is hashed by the sums of its rows and columns.
     """
-    parts, sums = dict[str, Tensor](), defaultdict(list)
+    parts, sums = dict[str, Tensor](), defaultdict[torch.device, list[Tensor]](list)
     for i, tensor in enumerate(own.to_dense() for own in tensors if not own.is_meta):
         if tensor.is_cpu or hasattr(tensor, "__tensor_flatten__") or not tensor.numel():
             parts[str(i)] = tensor
