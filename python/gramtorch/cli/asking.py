@@ -87,7 +87,8 @@ def converse(task: Task, encoding: Encoding, top: int, pooled: bool, files: Targ
     settings, failed = JobSettings.of("query", JobOptions, task.options), 0
     docs, tokenizer = results.reusable(docs, settings), getattr(processor, "tokenizer", processor)
     terminal.say("Give one query a line: a text, or an object in JSON.")
-    for number, line in enumerate(sys.stdin.buffer, 1):
+    lines = (line for chunk in sys.stdin.buffer for line in chunk.splitlines())
+    for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:

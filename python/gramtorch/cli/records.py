@@ -72,7 +72,7 @@ def typed(number: int, line: bytes, encoding: Encoding) -> Record:
     """Read a line of the standard input: an object in JSON, or else a text."""
     place = f"standard input, line {number}"
     try:
-        text = line.decode("utf-8-sig").rstrip("\r\n")
+        text = line.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{place}: expected UTF-8, got another encoding") from None
     row = _json(place, text) if text.lstrip().startswith("{") else text

@@ -161,8 +161,8 @@ def _parts(value: Any, seen: dict[int, Any]) -> tuple[str, list[tuple[Any, Any]]
 
 def _operand(step: dis.Instruction, places: list[int]) -> str:
     """Return what an instruction acts on. A jump's target is the number of an instruction."""
-    if step.jump_target is not None:
-        return str(bisect.bisect_left(places, step.jump_target))
+    if step.opcode in dis.hasjrel:
+        return str(bisect.bisect_left(places, step.argval))
     if isinstance(step.argval, types.CodeType):
         return ""
     return repr(

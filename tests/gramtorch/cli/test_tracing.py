@@ -126,7 +126,7 @@ def test_a_prompt_alone_gets_the_models_greedy_reply():
 def test_queries_come_a_line_at_a_time(truth, docs, routes):
     run("index", "base", "docs.jsonl", "--out", "i")
     routes.clear()
-    lines = [b"\xef\xbb\xbfTides turn.\r", b"", b'{"text": ', b"\xff", b'{"text": "Bread falls."}']
+    lines = [b"\xef\xbb\xbfTides turn.\r", b"", b'{"text": ', b'\xff\r{"text": "Bread falls."}']
     command = ["query", "base", docs, "--queries", "-", "--top", "1", "--out", "lists.json"]
     result = CliRunner().invoke(app, command, input=b"\n".join(lines), catch_exceptions=False)
     marks = ["Query 0  Tides turn.", "line 3: expected JSON", "line 4: expected UTF-8", "Query 1"]
