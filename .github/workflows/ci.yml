@@ -33,4 +33,5 @@ jobs:
       - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: pip install -r .ci/gpu-image.txt
       - run: python bench/gpu_report.py --toy
-      - run: pytest -n auto tests/gramkernels/backends/gpu -m compiles
+      # Triton 3.6 spills up to 8 bytes in two tiles for sm_75, which the first job checks on Triton 3.9.
+      - run: pytest -n auto tests/gramkernels/backends/gpu -m compiles -k "not sm_75"
