@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gramtorch.compat import loaded_class
-from gramtorch.data.fields import Example, Fields, Rules, Terms, parse
+from gramtorch.data.fields import Example, Fields, Rules, parse
+from gramtorch.data.terms import Terms
 from gramtorch.files.digests import digest
 
 # Documents past this much are read again when they are needed, so a corpus is never copied whole.

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gramtorch.data.fields import IGNORED, LOSS_MASKS, PAIR_LOSSES, WEIGHT
+from gramtorch.data.fields import IGNORED, LOSS_MASKS
 from gramtorch.data.rows import Layout, is_tokenised, normalise, renamed
+from gramtorch.data.terms import PAIR_LOSSES, WEIGHT
 
 Doc = dict[str, Any]
 

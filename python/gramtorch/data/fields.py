@@ -10,7 +10,6 @@ The task says how the document's loss is computed:
     "loss_fn", "query_loss_fn"   the function of that name
 """
 
-import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gramtorch.data.terms import Terms, terms_of
 from gramtorch.models.interface import Interface
 from gramtorch.models.structure import Limits
 
@@ -28,19 +28,6 @@ TOKEN_TASKS = "causal", "tokens", "preference"
 #: A batch joins it along that axis, and adds none.
 JOINED = "*"
 LOSS_MASKS = "completion_mask", "assistant_masks", "loss_mask"
-#: Each of these multiplies a document's loss.
-WEIGHTS = (WEIGHT := "loss_weight"), "sample_weight", "weight", "advantage", "advantages"
-PAIR_LOSSES = (
-    "sigmoid",
-    "hinge",
-    "ipo",
-    "sigmoid_norm",
-    "nca_pair",
-    "sppo_hard",
-    "apo_zero",
-    "apo_down",
-)
-_BAD_NUMBER = re.compile(r"(?i)\s*[-+]?([\d.,]+|nan|inf)\s*")
 #: Inputs that transformers' models take through `**kwargs`, and that change their loss.
 _HIDDEN_INPUTS = {"shift_labels", "num_items_in_batch"}
 _PER_TOKEN = "attention_mask", "token_type_ids", "mm_token_type_ids", "position_ids", "seq_idx"
@@ -49,14 +36,6 @@ _PIXELS_PER_PATCH = 768
 _UNSIGNED = torch.uint16, torch.uint32, torch.uint64
 
 Fields = dict[str, Tensor]  # on the CPU
-
-
-class Terms(NamedTuple):
-    """What a document says about its own loss."""
-
-    weight: float = 1.0
-    beta: float | None = None
-    loss_type: str = "sigmoid"
 
 
 class Example(NamedTuple):
@@ -84,39 +63,8 @@ def parse(doc: Mapping[str, Any], rules: Rules) -> Example:
     if rules.user_task:
         return _for_loss_fn(doc, rules, rules.user_task)
     example = _example(doc, rules)
-    weight = weight_of({key: doc[key] for key in doc.keys() - rules.interface.inputs})
-    terms = Terms(1.0 if weight is None else weight)
-    if example.task == "preference":
-        beta, kind = _number(doc.get("beta", 1)), doc.get("loss_type", terms.loss_type)
-        if beta is None or beta <= 0 or kind not in PAIR_LOSSES:
-            raise ValueError(
-                f"expected a positive beta and a loss_type among {PAIR_LOSSES}, got "
-                f"{doc.get('beta')!r:.20} and {kind!r:.40}"
-            )
-        terms = Terms(terms.weight, beta if "beta" in doc else None, kind)
+    terms = terms_of(doc, rules.interface.inputs, pair=example.task == "preference")
     return example._replace(terms=terms)
-
-
-def is_weight(key: str, value: Any) -> bool:
-    """Return False for a plain "weight" that is not meant as a number, such as "3 kg"."""
-    return key != "weight" or _number(value) is not None or bool(_BAD_NUMBER.fullmatch(str(value)))
-
-
-def weight_of(row: Mapping[str, Any]) -> float | None:
-    """Return the product of a row's weight and its advantage, or None if it has neither."""
-    factors = {key: _number(row[key]) for key in WEIGHTS if key in row and is_weight(key, row[key])}
-    for key, factor in factors.items():
-        if factor is None:
-            raise ValueError(f"expected {key!r} to be one finite number, got {row[key]!r:.60}")
-    return math.prod(own or 0.0 for own in factors.values()) if factors else None
-
-
-def _number(value: Any) -> float | None:
-    """A table's cell holds its number as text."""
-    try:
-        return found if math.isfinite(found := float(value)) else None
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        return None
 
 
 def _example(doc: dict[str, Any], rules: Rules) -> Example:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gramtorch.data.fields import LOSS_MASKS, WEIGHTS
+from gramtorch.data.fields import LOSS_MASKS
+from gramtorch.data.terms import WEIGHTS
 from gramtorch.data.turns import text_of, turns_of
 
 Row = dict[str, Any]

@@ -15,9 +15,10 @@ from gramtorch.data import rows as layouts
 from gramtorch.data import turns as checked
 from gramtorch.data.chats import Chat, Span, require_template
 from gramtorch.data.encoding import Encoding
-from gramtorch.data.fields import IGNORED, WEIGHT, WEIGHTS, is_weight, weight_of
+from gramtorch.data.fields import IGNORED
 from gramtorch.data.replies import reply_spans, shared_length
 from gramtorch.data.rows import Row
+from gramtorch.data.terms import WEIGHT, WEIGHTS, is_weight, weight_of
 from gramtorch.data.tokenising import Limit, labelled, tokenise
 from gramtorch.models import generating, structure
 from gramtorch.models.interface import interface_of

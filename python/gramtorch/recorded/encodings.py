@@ -3,7 +3,7 @@
 from typing import Any
 
 from gramtorch.data.encoding import Encoding
-from gramtorch.data.fields import PAIR_LOSSES
+from gramtorch.data.terms import PAIR_LOSSES
 from gramtorch.recorded import names
 from gramtorch.recorded.dialects import Settings
 from gramtorch.recorded.settings import first_unknown

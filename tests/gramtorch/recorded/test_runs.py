@@ -14,7 +14,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
 import gramtorch
-from gramtorch.data.fields import PAIR_LOSSES
+from gramtorch.data.terms import PAIR_LOSSES
 from gramtorch.prediction.arguments import Arguments
 from gramtorch.recorded import encodings, settings
 from tests.gramtorch.cli.test_commands import run
